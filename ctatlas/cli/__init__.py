@@ -1,0 +1,1 @@
+"""The `ctatlas` command. It parses and prints, and computes nothing."""

@@ -1,0 +1,1 @@
+"""Reading and writing scans, labels, cohorts, transforms and atlases."""

@@ -1,0 +1,65 @@
+"""CSV tables, as spreadsheets save and open them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from ctatlas.files.atomic import replacing
+from ctatlas.model.errors import InputError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+
+
+def read_table(
+    path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str]
+) -> dict[int, dict[str, str]]:
+    """The rows under the header, by line number. `columns` gives the headings for each column.
+
+    The header is the first row with all `required` columns, under any common separator.
+    """
+    text = read_text(path)
+    column_of = {heading: column for column, known in columns.items() for heading in known}
+    for separator in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        try:
+            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        except csv.Error as error:
+            raise InputError(f"{path} is not a table ({error}). Save it as CSV.") from error
+        for n, (_, cells) in enumerate(rows):
+            header = [column_of.get(" ".join(c.casefold().replace("_", " ").split())) for c in cells]
+            if not all(column in header for column in required):
+                continue
+            if twice := [column for column in columns if header.count(column) > 1]:
+                raise InputError(f"{path} has two columns for {twice[0]}. Remove one.")
+            body = {
+                line: {key: cell for key, cell in zip(header, row, strict=False) if key and cell}
+                for line, row in rows[n + 1 :]
+                if row != cells
+            }
+            return {line: row for line, row in body.items() if row}
+    raise InputError(f"{path} has no header row. Add one with {' and '.join(required)}.")
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.6g}"
+    # A spreadsheet would run such text as a formula.
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([header, *(map(_cell, row) for row in rows)])

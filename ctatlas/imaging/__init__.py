@@ -1,0 +1,1 @@
+"""Resampling, filtering and describing volumes."""

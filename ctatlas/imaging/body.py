@@ -1,0 +1,31 @@
+"""Brings a scan into the form that registration and segmentation work on."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ctatlas.imaging.filters import isotropic
+from ctatlas.model.volume import HuRange, Volume
+
+#: A plane with less matter than this is empty.
+_LEAST_AREA_MM2 = 400.0
+_MARGIN_MM = 12.0
+
+
+def body(scan: Volume, spacing_mm: float, hu: HuRange) -> Volume:
+    """The scan clipped to `hu`, in upright cubic voxels, without the air around the patient.
+
+    Empty slices get no margin: they are padding or blanked out, and must not be matched as air.
+    """
+    volume = isotropic(scan, spacing_mm, hu)
+    matter = volume.array > max(hu[0] + 5, -500)
+    per_row = matter.sum(axis=2, dtype=np.int32)
+    counts = per_row.sum(axis=1), per_row.sum(axis=0), matter.sum(axis=0, dtype=np.int32).sum(axis=0)
+    window = []
+    for count, margin_mm in zip(counts, (0, _MARGIN_MM, _MARGIN_MM), strict=True):
+        filled = np.flatnonzero(count * spacing_mm**2 >= _LEAST_AREA_MM2)
+        if len(filled) < 2:
+            return volume
+        margin = round(margin_mm / spacing_mm)
+        window.append(slice(max(filled[0] - margin, 0), min(filled[-1] + 1 + margin, len(count))))
+    return volume.cropped(tuple(window))

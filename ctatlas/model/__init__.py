@@ -1,0 +1,1 @@
+"""What things are: grids, volumes, transforms, structures, atlases and settings."""

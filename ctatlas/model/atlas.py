@@ -1,0 +1,55 @@
+"""What an organ atlas holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ctatlas.model.grid import Array
+from ctatlas.model.settings import OrganSettings
+from ctatlas.model.structure import Structure
+from ctatlas.model.transform import Transform
+from ctatlas.model.volume import HuRange, Volume
+
+#: The stored value of a voxel that lies wholly inside a structure.
+WHOLE = 255
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """One labelled scan, cropped to the region and at the atlas's voxel size."""
+
+    #: Says nothing about the patient.
+    key: str
+    #: Hounsfield units as int16, clipped to the atlas's range.
+    image: Volume
+    #: By structure name, the share of each voxel that it fills: uint8 on a crop of the image's
+    #: grid. A structure that is missing here is unknown in this scan.
+    masks: Mapping[str, Volume]
+    from_template: Transform = field(default_factory=Transform)
+
+
+@dataclass(frozen=True, eq=False)
+class Corrector:
+    """A small neural network that turns one voxel's features into the odds of one structure."""
+
+    #: For each layer, [inputs + 1, outputs] with the bias in the last row.
+    layers: tuple[Array, ...]
+    #: The most separate pieces that the structure has in any member.
+    pieces: int
+
+
+@dataclass(frozen=True, eq=False)
+class OrganAtlas:
+    """A mean template, a probability map for each structure, and what the segmenter needs."""
+
+    settings: OrganSettings
+    structures: tuple[Structure, ...]
+    #: The Hounsfield units that all members show.
+    hu: HuRange
+    template: Volume
+    #: By structure name, float32 on a crop of the template's grid.
+    probabilities: Mapping[str, Volume]
+    members: tuple[Member, ...]
+    reference_key: str
+    correctors: Mapping[str, Corrector] = field(default_factory=dict)

@@ -1,0 +1,102 @@
+"""A set of labelled scans, as files that have not been read yet."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ctatlas.model.errors import InputError
+from ctatlas.model.structure import Structure, structure_key
+
+_LARGEST_VALUE = 65535
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Where one structure of one subject is stored."""
+
+    name: str
+    path: Path
+    #: The label values that make it up. If there are none, the file is a mask of it alone.
+    values: tuple[int, ...] = ()
+    layer: int = 0
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One scan and its labels. A structure without an outline is unknown there."""
+
+    name: str
+    scan: Path
+    outlines: tuple[Outline, ...]
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Subjects whose outlines all carry the names of `structures`."""
+
+    subjects: tuple[Subject, ...]
+    structures: tuple[Structure, ...]
+
+    @classmethod
+    def merged(cls, subjects: Iterable[Subject]) -> Cohort:
+        """Match structures by name. The first spelling and, if free, the first value are kept.
+
+        A scan that is listed twice becomes one subject.
+        """
+        first: dict[str, Outline] = {}
+        by_scan: dict[Path, Subject] = {}
+        for subject in subjects:
+            outlines = tuple(
+                replace(outline, name=first.setdefault(structure_key(outline.name), outline).name)
+                for outline in subject.outlines
+            )
+            earlier = by_scan.get(subject.scan.resolve(), replace(subject, outlines=()))
+            outlines = tuple(dict.fromkeys(earlier.outlines + outlines))
+            by_scan[subject.scan.resolve()] = replace(earlier, outlines=outlines)
+        values = _label_values({outline.name: outline.values for outline in first.values()})
+        names = distinct_names([subject.name for subject in by_scan.values()])
+        return cls(
+            tuple(replace(s, name=name) for s, name in zip(by_scan.values(), names, strict=True)),
+            tuple(Structure(outline.name, values[outline.name]) for outline in first.values()),
+        )
+
+    def only(self, wanted: Sequence[str]) -> Cohort:
+        """The cohort for some structures, given by name or label value. None means all."""
+        known = {str(s.value): s for s in self.structures} | {s.key: s for s in self.structures}
+        for name in wanted:
+            if structure_key(name) not in known:
+                names = ", ".join(s.name for s in self.structures)
+                raise InputError(f"The cohort has no structure {name!r}. Choose from: {names}.")
+        kept = {known[structure_key(name)].name for name in wanted or known}
+        subjects = (
+            replace(subject, outlines=tuple(o for o in subject.outlines if o.name in kept))
+            for subject in self.subjects
+        )
+        return Cohort(
+            tuple(subject for subject in subjects if subject.outlines),
+            tuple(s for s in self.structures if s.name in kept),
+        )
+
+
+def _label_values(wishes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    values: dict[str, int] = {}
+    for name, wish in wishes.items():
+        if len(wish) == 1 and 0 < wish[0] <= _LARGEST_VALUE and wish[0] not in values.values():
+            values[name] = wish[0]
+    taken = set(values.values())
+    free = (value for value in itertools.count(1) if value not in taken)
+    return {name: values.get(name) or next(free) for name in wishes}
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Number the repeats, also those that only a case-blind file system would confuse."""
+    taken: set[str] = set()
+    result = []
+    for name in names:
+        options = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+        result.append(next(option for option in options if option.casefold() not in taken))
+        taken.add(result[-1].casefold())
+    return result

@@ -1,0 +1,137 @@
+"""Where the voxels of a volume lie in the patient."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[Any]
+Window = tuple[slice, ...]
+
+
+def affine_matrix(linear: ArrayLike, shift: ArrayLike) -> Array:
+    """The 4 x 4 matrix of `x -> linear @ x + shift`."""
+    matrix = np.eye(4)
+    matrix[:3, :3] = linear
+    matrix[:3, 3] = shift
+    return matrix
+
+
+def apply_affine(matrix: Array, points: ArrayLike) -> Array:
+    """Map points, whose last axis is (x, y, z), through a 4 x 4 matrix."""
+    return np.asarray(points) @ matrix[:3, :3].T + matrix[:3, 3]
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A lattice of voxel centres in LPS millimetres. It may be flipped, oblique or sheared.
+
+    Indices and `size` run (i, j, k), as in ITK. Arrays, and so `shape`, run [k, j, i].
+    """
+
+    size: tuple[int, ...]
+    index_to_lps: Array
+
+    @classmethod
+    def spanning(cls, points_lps: ArrayLike, spacing_mm: float, margin_mm: float = 0) -> Grid:
+        """The smallest grid along the LPS axes that holds the points and a margin."""
+        points = np.reshape(points_lps, (-1, 3))
+        low, high = points.min(0) - margin_mm, points.max(0) + margin_mm
+        size = np.ceil((high - low) / spacing_mm - 1e-6).astype(int) + 1
+        origin = (low + high - (size - 1) * spacing_mm) / 2
+        return cls(tuple(size.tolist()), affine_matrix(np.eye(3) * spacing_mm, origin))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size[::-1]
+
+    @property
+    def axes_mm(self) -> Array:
+        """Columns are the steps from a voxel to its next neighbours in i, j and k."""
+        return self.index_to_lps[:3, :3]
+
+    @property
+    def origin_lps(self) -> Array:
+        return self.index_to_lps[:3, 3]
+
+    @property
+    def lps_to_index(self) -> Array:
+        return np.linalg.inv(self.index_to_lps)
+
+    @property
+    def spacing_mm(self) -> Array:
+        return np.asarray(np.linalg.norm(self.axes_mm, axis=0))
+
+    @property
+    def extent_mm(self) -> Array:
+        return self.spacing_mm * self.size
+
+    @property
+    def voxel_ml(self) -> float:
+        return abs(float(np.linalg.det(self.axes_mm))) / 1000
+
+    @property
+    def centre_lps(self) -> Array:
+        return self.to_lps((np.array(self.size) - 1) / 2)
+
+    def to_lps(self, indices: ArrayLike) -> Array:
+        return apply_affine(self.index_to_lps, indices)
+
+    def to_index(self, points_lps: ArrayLike) -> Array:
+        return apply_affine(self.lps_to_index, points_lps)
+
+    def corners_lps(self) -> Array:
+        """The centres of the eight corner voxels."""
+        return self.to_lps(list(itertools.product(*((0, n - 1) for n in self.size))))
+
+    def points_lps(self) -> Array:
+        """Every voxel centre, indexed [k, j, i, xyz]."""
+        return self.to_lps(np.stack(np.indices(self.shape)[::-1], axis=-1))
+
+    def contains(self, points_lps: ArrayLike) -> Array:
+        """Which points lie inside a voxel."""
+        index = self.to_index(points_lps)
+        inside = (index >= -0.5) & (index <= np.array(self.size) - 0.5)
+        return inside[..., 0] & inside[..., 1] & inside[..., 2]
+
+    def matches(self, other: Grid) -> bool:
+        """Whether both have the same voxels, up to the rounding of file headers."""
+        apart_mm = np.abs(self.corners_lps() - other.corners_lps()).max()
+        return self.size == other.size and bool(apart_mm < 0.02 * self.spacing_mm.min())
+
+    def window_around(self, points_lps: ArrayLike, margin_mm: float = 0) -> Window:
+        """The array slices that hold the points and a margin, as far as the grid reaches."""
+        index = self.to_index(np.reshape(points_lps, (-1, 3)))
+        margin = margin_mm / self.spacing_mm
+        low = np.clip(np.floor(index.min(0) - margin + 1e-3), 0, self.size).astype(int)
+        high = np.clip(np.ceil(index.max(0) + margin - 1e-3) + 1, 0, self.size).astype(int)
+        return tuple(slice(a, b) for a, b in zip(low.tolist(), high.tolist(), strict=True))[::-1]
+
+    def cropped(self, window: Window) -> Grid:
+        start = self.to_lps([part.start for part in window[::-1]])
+        size = tuple(int(part.stop - part.start) for part in window[::-1])
+        return Grid(size, affine_matrix(self.axes_mm, start))
+
+    def rescaled(self, spacing_mm: float, size: ArrayLike | None = None) -> Grid:
+        """A grid with the same centre and directions; by default, with the same extent too."""
+        counts = np.rint(self.extent_mm / spacing_mm + 1e-3) if size is None else np.asarray(size)
+        counts = np.maximum(counts, 2).astype(int)
+        axes = self.axes_mm / self.spacing_mm * spacing_mm
+        origin = self.centre_lps - axes @ (counts - 1) / 2
+        return Grid(tuple(counts.tolist()), affine_matrix(axes, origin))
+
+    def upright(self) -> Grid:
+        """The same voxels, with the axes reordered and flipped to lie nearest to L, P and S."""
+        directions = self.axes_mm / self.spacing_mm
+        order = max(
+            itertools.permutations(range(3)),
+            key=lambda order: float(np.abs(directions[range(3), order]).sum()),
+        )
+        axes = self.axes_mm[:, order] * np.where(directions[range(3), order] < 0, -1, 1)
+        size = np.array(self.size)[list(order)]
+        origin = self.centre_lps - axes @ (size - 1) / 2
+        return Grid(tuple(size.tolist()), affine_matrix(axes, origin))

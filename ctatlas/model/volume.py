@@ -1,0 +1,68 @@
+"""Voxels with their place in the patient."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ctatlas.model.grid import Array, Grid, Window
+
+HuRange = tuple[float, float]
+
+#: Air to dense bone. Padding below and metal above say nothing about anatomy.
+FULL_HU: HuRange = (-1000.0, 1500.0)
+#: The soft-tissue window to which public data sets are commonly clipped.
+SOFT_TISSUE_HU: HuRange = (-125.0, 275.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """An array indexed [k, j, i], or [k, j, i, component], on a grid."""
+
+    array: Array
+    grid: Grid
+
+    def cropped(self, window: Window) -> Volume:
+        return Volume(np.ascontiguousarray(self.array[window]), self.grid.cropped(window))
+
+    def around(self, points_lps: ArrayLike, margin_mm: float = 0) -> Volume:
+        """The part that holds the points and a margin."""
+        return self.cropped(self.grid.window_around(points_lps, margin_mm))
+
+    def trimmed(self, margin_voxels: int = 0) -> Volume | None:
+        """The part that holds all non-zero voxels and a margin, or None if there are none."""
+        plane = self.array.any(axis=0)
+        if not plane.any():
+            return None
+        used = self.array.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0)
+        window = []
+        for line in used:
+            first, last = np.flatnonzero(line)[[0, -1]].tolist()
+            stop = min(last + 1 + margin_voxels, len(line))
+            window.append(slice(max(first - margin_voxels, 0), stop))
+        return self.cropped(tuple(window))
+
+    def clipped(self, hu: HuRange) -> Volume:
+        return Volume(np.clip(self.array, *np.array(hu, self.array.dtype)), self.grid)
+
+    def upright(self) -> Volume:
+        """The same voxels on `grid.upright()`."""
+        grid = self.grid.upright()
+        steps = np.rint(np.linalg.solve(self.grid.axes_mm, grid.axes_mm))[::-1, ::-1]
+        order = np.abs(steps).argmax(axis=0)
+        flips = tuple(slice(None, None, int(step)) for step in steps[order, range(3)])
+        return Volume(np.ascontiguousarray(self.array.transpose(order)[flips]), grid)
+
+
+def hu_range(scan: Volume) -> HuRange:
+    """The part of `FULL_HU` that a scan can show: narrower if it was clipped to a window."""
+    sample = scan.array[:, ::2, ::2]
+    low, high = float(sample.min()), float(sample.max())
+    return (low if low > -900 else FULL_HU[0], high if high < 700 else FULL_HU[1])
+
+
+def common_range(*ranges: HuRange) -> HuRange:
+    """The Hounsfield units that all of the ranges include."""
+    return max(low for low, _ in ranges), min(high for _, high in ranges)

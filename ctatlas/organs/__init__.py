@@ -1,0 +1,1 @@
+"""The probabilistic organ atlas: building it and segmenting with it."""

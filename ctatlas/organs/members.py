@@ -1,0 +1,85 @@
+"""Turns a cohort's files into the members of an atlas."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctatlas.files.labels import read_masks
+from ctatlas.files.scans import read_scan
+from ctatlas.imaging.body import body
+from ctatlas.imaging.masks import corners_of, regridded
+from ctatlas.jobs.progress import Progress
+from ctatlas.model.atlas import WHOLE, Member
+from ctatlas.model.cohort import Cohort, Subject
+from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Array
+from ctatlas.model.volume import HuRange, Volume, hu_range
+
+#: How much of the body above and below the structures is kept, to register by.
+_CONTEXT_MM = 50.0
+_SHORTEST_REGION_MM = 220.0
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A subject that has been read, and can become a member."""
+
+    subject: Subject
+    member: Member
+    hu: HuRange
+
+
+def region(image: Volume, structures_lps: Array) -> Volume:
+    """The slices of an upright image that hold the points and enough of their surroundings."""
+    length = np.ptp(image.grid.to_index(structures_lps)[:, 2]) * image.grid.spacing_mm[2]
+    margin = max(_CONTEXT_MM, (_SHORTEST_REGION_MM - length) / 2)
+    slices = image.grid.window_around(structures_lps, margin)[0]
+    return image.cropped((slices, *(slice(0, count) for count in image.grid.shape[1:])))
+
+
+def _read_candidate(subject: Subject, key: str, spacing_mm: float) -> Candidate | None:
+    outlined = read_masks(subject.outlines)
+    if not outlined:
+        return None
+    scan = read_scan(subject.scan)
+    hu = hu_range(scan)
+    image, masks = body(scan, spacing_mm, hu), {}
+    for name, mask in outlined.items():
+        shares = regridded(mask, image.grid)
+        stored = shares and Volume(np.rint(shares.array * WHOLE).astype(np.uint8), shares.grid)
+        if not stored or not (trimmed := stored.trimmed(1)):
+            path = next(outline.path for outline in subject.outlines if outline.name == name)
+            raise InputError(
+                f"{path} has {name} outside the patient in {subject.scan}. Check that these labels "
+                "belong to this scan and have its origin and orientation."
+            )
+        masks[name] = trimmed
+    image = region(image, corners_of(masks.values()))
+    stored_image = Volume(np.rint(image.array).astype(np.int16), image.grid)
+    return Candidate(subject, Member(key, stored_image, masks), hu)
+
+
+def read_candidates(cohort: Cohort, spacing_mm: float, progress: Progress) -> list[Candidate]:
+    """Read every subject in which at least one structure is labelled."""
+    read = progress.map(
+        lambda n: _read_candidate(cohort.subjects[n], f"m{n + 1:03}", spacing_mm),
+        range(len(cohort.subjects)),
+        "Reading scans",
+    )
+    candidates = list(filter(None, read))
+    if not candidates:
+        raise InputError(
+            f"{cohort.subjects[0].outlines[0].path} and all other label files are empty for "
+            f"{', '.join(s.name for s in cohort.structures)}. Check the label values and names."
+        )
+    seen: dict[bytes, Subject] = {}
+    for candidate in candidates:
+        digest = hashlib.sha256(candidate.member.image.array.data).digest()
+        if (first := seen.setdefault(digest, candidate.subject)) is not candidate.subject:
+            raise InputError(
+                f"{candidate.subject.scan} is a copy of {first.scan}. Remove one of the two."
+            )
+    return candidates

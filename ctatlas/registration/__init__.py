@@ -1,0 +1,1 @@
+"""Automatic start, affine and dense registration of CT scans."""

@@ -1,0 +1,64 @@
+"""Affine registration: a robust fit to block matches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ctatlas.imaging.resample import sample
+from ctatlas.model.grid import Array, affine_matrix, apply_affine
+from ctatlas.model.transform import Transform
+from ctatlas.registration.pyramid import Pyramid
+from ctatlas.registration.rounds import Round, match_blocks
+
+AFFINE_ROUNDS = (Round(12, 3), Round(8, 2, block=4), Round(8, 1, block=4))
+
+#: Blocks darker than this on average are air or fat, which say little about pose.
+TISSUE_HU = -100.0
+#: Along a direction in which the matches spread less than this, the fit stays rigid.
+_RIGID_BELOW_MM = 12.0
+#: A match this far from the fit counts half.
+_OUTLIER_MM = 12.0
+
+
+def nearest_rotation(linear: Array) -> Array:
+    """The proper rotation closest to a 3 x 3 matrix."""
+    left, _, right = np.linalg.svd(linear)
+    return np.asarray(left * [1, 1, np.sign(np.linalg.det(left @ right))] @ right)
+
+
+def fit_affine(fixed_lps: Array, moving_lps: Array, start: Array) -> Array:
+    """The matrix that best takes fixed to moving points, with little heed to outliers.
+
+    What the points leave open, as they do in a thin slab, stays at the rotation of `start`.
+    """
+    weights, matrix = np.ones(len(fixed_lps)), start
+    for _ in range(4):
+        weights /= weights.sum()
+        fixed_mean, moving_mean = weights @ fixed_lps, weights @ moving_lps
+        fixed, moving = fixed_lps - fixed_mean, moving_lps - moving_mean
+        pull = _RIGID_BELOW_MM**2
+        spread = np.einsum("n,ni,nj->ij", weights, fixed, fixed) + pull * np.eye(3)
+        shared = np.einsum("n,ni,nj->ij", weights, moving, fixed)
+        linear = (shared + pull * nearest_rotation(matrix[:3, :3])) @ np.linalg.inv(spread)
+        matrix = affine_matrix(linear, moving_mean - linear @ fixed_mean)
+        misses = ((apply_affine(matrix, fixed_lps) - moving_lps) ** 2).sum(axis=1)
+        weights = 1 / (1 + misses / _OUTLIER_MM**2)
+    return matrix
+
+
+def register_affine(
+    fixed: Pyramid, moving: Pyramid, start: Transform, rounds: Sequence[Round] = AFFINE_ROUNDS
+) -> Transform:
+    """Improve the affine part of `start`."""
+    matrix = start.affine
+    for search in rounds:
+        matches = match_blocks(fixed, moving, Transform(matrix), search)
+        tissue = sample(fixed.level(search.spacing_mm), matches.centres_lps) > TISSUE_HU
+        used = matches.seen & tissue
+        if used.any():
+            centres = matches.centres_lps[used]
+            fitted = fit_affine(centres, apply_affine(matrix, centres + matches.steps_mm[used]), matrix)
+            matrix = fitted if np.linalg.det(fitted) > 0.05 else matrix
+    return Transform(matrix)

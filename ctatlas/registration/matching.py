@@ -1,0 +1,208 @@
+"""Block matching: the best small displacement of each block, given those of its neighbours.
+
+Costs are uint16 [k, j, i, candidate]. Candidates run through all whole-voxel displacements within
+a radius, as [dk, dj, di], and are padded to whole lanes with `_NEVER`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ctatlas.imaging.compiled import inlined, kernel
+from ctatlas.imaging.descriptors import CHANNELS
+from ctatlas.imaging.lanes import WIDTH, absolute_difference, load, maximum, minimum, store, total
+from ctatlas.jobs.threads import run_split
+from ctatlas.model.grid import Array
+
+_NEVER = 65535
+
+
+@inlined
+def _cell(descriptors: Array, at: int, row: int, plane: int) -> tuple[object, ...]:
+    """The 128 bytes of 2 x 2 x 2 voxels."""
+    return (
+        load(descriptors, at),
+        load(descriptors, at + row),
+        load(descriptors, at + plane),
+        load(descriptors, at + plane + row),
+    )
+
+
+@kernel
+def _compare_blocks(
+    start: int, stop: int, fixed: Array, moving: Array, weights: Array, block: int, costs: Array
+) -> None:
+    """`moving` is larger than `fixed` by the search radius on every side."""
+    side = moving.shape[0] - fixed.shape[0] + 1
+    fixed_plane, fixed_row = fixed.strides[:2]
+    plane, row = moving.strides[:2]
+    count = side**3
+    shifts = np.empty(count, np.int64)
+    for n in range(count):
+        shifts[n] = n // side**2 * plane + n // side % side * row + n % side * CHANNELS
+    sums = np.empty(count, np.int32)
+    for k in range(start, stop):
+        for j in range(costs.shape[1]):
+            for i in range(costs.shape[2]):
+                for n in range(count):
+                    sums[n] = 0
+                for z in range(k * block, (k + 1) * block if weights[k, j, i] > 0 else 0, 2):
+                    for y in range(j * block, (j + 1) * block, 2):
+                        for x in range(i * block, (i + 1) * block, 2):
+                            here = z * fixed_plane + y * fixed_row + x * CHANNELS
+                            cell = _cell(fixed, here, fixed_row, fixed_plane)
+                            there = z * plane + y * row + x * CHANNELS
+                            for n in range(count):
+                                other = _cell(moving, there + shifts[n], row, plane)
+                                sums[n] += absolute_difference(cell, other)
+                scale = weights[k, j, i] / np.float32(block**3)
+                out = costs[k, j, i]
+                store(out, len(out) - WIDTH, _NEVER)
+                for n in range(count):
+                    out[n] = np.int32(np.float32(sums[n]) * scale)
+
+
+def block_costs(fixed: Array, moving: Array, weights: Array, block: int) -> Array:
+    """The weighted mean descriptor distance of each block of `block` voxels a side (even).
+
+    `moving` has a border as wide as the search radius, and `weights` one value for each block.
+    """
+    side = moving.shape[0] - fixed.shape[0] + 1
+    costs = np.empty((*weights.shape, -(-(side**3) // WIDTH) * WIDTH), np.uint16)
+    weights = np.ascontiguousarray(weights, np.float32)
+    run_split(_compare_blocks, len(costs), fixed, moving, weights, block, costs)
+    return costs
+
+
+@kernel
+def _relax(source: Array, penalties: Array, side: int, out: Array) -> None:
+    """Minimum over the slowest candidate axis, which becomes the fastest of `out`."""
+    rest = side * side
+    for other in range(rest):
+        for to in range(side):
+            first = side - 1 - to
+            best = load(source, other * WIDTH) + load(penalties, first * WIDTH)
+            for origin in range(1, side):
+                cost = load(source, (origin * rest + other) * WIDTH)
+                best = minimum(best, cost + load(penalties, (first + origin) * WIDTH))
+            store(out, (other * side + to) * WIDTH, best)
+
+
+@kernel
+def _smooth_lines(
+    start: int,
+    stop: int,
+    costs: Array,
+    moved: Array,
+    lines: Array,
+    side: int,
+    stiffness: float,
+    gain: float,
+) -> None:
+    """Exact min-marginals along lines of blocks, `WIDTH` lines at once, one in each lane.
+
+    `costs` is [block, candidate], `moved` [block, xyz] and `lines` [bundle, position, lane].
+    """
+    count, length = side**3, lines.shape[1]
+    size = count * WIDTH
+    own = np.empty((length, count, WIDTH), np.uint16)
+    forward = np.empty((length, count, WIDTH), np.uint16)
+    message = np.empty(size, np.uint16)
+    spare = np.empty(size, np.uint16)
+    penalties = np.empty((2 * side - 1) * WIDTH, np.uint16)
+    gap = np.empty(WIDTH, np.float32)
+    for bundle in range(start, stop):
+        for p in range(length):
+            for lane in range(WIDTH):
+                block = lines[bundle, p, lane]
+                for n in range(count):
+                    own[p, n, lane] = costs[block, n]
+        for direction in (1, -1):
+            for at in range(0, size, WIDTH):
+                store(message, at, 0)
+            for walked in range(length):
+                p = walked if direction == 1 else length - 1 - walked
+                least = load(message, 0) + _NEVER
+                for at in range(0, size, WIDTH):
+                    incoming = load(message, at)
+                    belief = incoming + load(own, p * size + at)
+                    if direction == 1:
+                        store(forward, p * size + at, belief)
+                    else:
+                        store(own, p * size + at, (load(forward, p * size + at) + incoming) * gain)
+                    store(spare, at, belief)
+                    least = minimum(least, belief)
+                if walked == length - 1:
+                    break
+                for axis in (2, 1, 0):
+                    for lane in range(WIDTH):
+                        here, there = lines[bundle, p, lane], lines[bundle, p + direction, lane]
+                        gap[lane] = moved[here, axis] - moved[there, axis]
+                    for n in range(2 * side - 1):
+                        strain = load(gap, 0) + (n - side + 1)
+                        store(penalties, n * WIDTH, minimum(strain * strain * stiffness, 3e4))
+                    _relax(spare, penalties, side, message)
+                    spare, message = message, spare
+                least = load(spare, 0)
+                for at in range(0, size, WIDTH):
+                    least = minimum(least, load(spare, at))
+                for at in range(0, size, WIDTH):
+                    store(message, at, load(spare, at) - least)
+        for p in range(length):
+            for lane in range(WIDTH):
+                block = lines[bundle, p, lane]
+                for n in range(count):
+                    costs[block, n] = own[p, n, lane]
+
+
+def smooth_costs(costs: Array, moved: Array, radius: int, stiffness: float, gain: float) -> None:
+    """Add to each cost, in place, the least that the blocks in line with it must then pay.
+
+    Neighbours pay `stiffness` times the squared difference of their total displacements: a
+    candidate plus `moved`, the voxels [k, j, i, xyz] that they have moved already. Each axis
+    works on the result of the one before, scaled by `gain`, so every block hears from all others.
+    """
+    blocks = np.arange(moved[..., 0].size, dtype=np.uint32).reshape(moved.shape[:3])
+    flat = costs.reshape(blocks.size, -1), np.ascontiguousarray(moved, np.float32).reshape(-1, 3)
+    for axis in (2, 1, 0):
+        lines = np.moveaxis(blocks, axis, -1).reshape(-1, blocks.shape[axis])
+        lines = lines[np.minimum(np.arange(-(-len(lines) // WIDTH) * WIDTH), len(lines) - 1)]
+        bundles = np.ascontiguousarray(lines.reshape(-1, WIDTH, lines.shape[1]).swapaxes(1, 2))
+        settings = 2 * radius + 1, float(stiffness), float(gain)
+        run_split(_smooth_lines, len(bundles), *flat, bundles, *settings)
+
+
+@kernel
+def _weigh_candidates(
+    start: int, stop: int, costs: Array, shifts: Array, softness: float, out: Array
+) -> None:
+    count = costs.shape[1]
+    for block in range(start, stop):
+        least = costs[block, 0]
+        for n in range(count):
+            least = min(least, costs[block, n])
+        weights = x = y = z = load(shifts, 0) * 0.0
+        for n in range(0, count, WIDTH):
+            excess = load(costs, block * count + n) - least
+            weight = maximum(excess * (-1 / softness) + 1.0, 0.0)
+            weight = weight * weight * weight
+            weights = weights + weight
+            x = x + weight * load(shifts, n)
+            y = y + weight * load(shifts, count + n)
+            z = z + weight * load(shifts, 2 * count + n)
+        norm = total(weights)
+        out[block, 0], out[block, 1], out[block, 2] = total(x) / norm, total(y) / norm, total(z) / norm
+
+
+def soft_minimum(costs: Array, radius: int, softness: float) -> Array:
+    """Each block's displacement in voxels [k, j, i, xyz], finer than a voxel.
+
+    It is a weighted mean of the candidates that cost less than `softness` above the best.
+    """
+    side = 2 * radius + 1
+    shifts = np.zeros((3, costs.shape[3]), np.float32)
+    shifts[:, : side**3] = np.indices((side,) * 3).reshape(3, -1)[::-1] - radius
+    flat = costs.reshape(-1, costs.shape[3])
+    out = np.empty((len(flat), 3), np.float32)
+    run_split(_weigh_candidates, len(flat), flat, shifts, float(softness), out)
+    return out.reshape(*costs.shape[:3], 3)

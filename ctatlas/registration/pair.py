@@ -1,0 +1,35 @@
+"""Registration of one scan to another, from start to finish."""
+
+from __future__ import annotations
+
+from ctatlas.imaging.body import body
+from ctatlas.jobs.progress import SILENT, Progress
+from ctatlas.jobs.threads import thread_map
+from ctatlas.model.errors import InputError
+from ctatlas.model.settings import REGISTRATION_METHODS
+from ctatlas.model.transform import Transform
+from ctatlas.model.volume import Volume, common_range, hu_range
+from ctatlas.registration.affine import register_affine
+from ctatlas.registration.dense import DENSE_ROUNDS, register_dense
+from ctatlas.registration.pyramid import Pyramid
+from ctatlas.registration.start import find_start
+
+
+def register(
+    fixed: Volume, moving: Volume, method: str = "dense", progress: Progress = SILENT
+) -> Transform:
+    """The transform from points of `fixed` to the matching points of `moving`.
+
+    `method` is "affine", or "dense" for affine followed by a fold-free deformation.
+    """
+    if method not in REGISTRATION_METHODS:
+        raise InputError(f"There is no method {method!r}. Use one of {REGISTRATION_METHODS}.")
+    starting, deforming = progress.split(1, 3 if method == "dense" else 0)
+    starting.report(0, "Finding the pose")
+    hu = common_range(hu_range(fixed), hu_range(moving))
+    target, source = thread_map(lambda scan: Pyramid(body(scan, 2, hu)), (fixed, moving))
+    affine = register_affine(target, source, find_start(target, source).transform)
+    starting.report(1, "Finding the pose")
+    if method == "affine":
+        return affine
+    return register_dense(target, source, affine, DENSE_ROUNDS, deforming)

@@ -1,0 +1,43 @@
+"""How well a transform brings two scans together, without any labels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctatlas.imaging.descriptors import describe
+from ctatlas.imaging.resample import map_points, resample
+from ctatlas.model.transform import Transform
+from ctatlas.registration.affine import TISSUE_HU
+from ctatlas.registration.pyramid import Pyramid
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """The likeness of two registered scans, and how much of them it rests on."""
+
+    #: Correlation of the descriptors, wherever both scans reach and either shows tissue.
+    correlation: float
+    #: The tissue that both scans reach, as a share of that in the smaller one.
+    overlap: float
+
+
+def similarity(
+    fixed: Pyramid, moving: Pyramid, transform: Transform, spacing_mm: float = 12
+) -> Similarity:
+    """Compare the fixed scan with the warped moving scan."""
+    target, source = fixed.described(spacing_mm, 1), moving.level(spacing_mm)
+    warped = resample(source, target.grid, transform).array
+    seen = moving.grid.contains(map_points(transform, target.grid.points_lps()))
+    tissue = fixed.level(spacing_mm).array > TISSUE_HU
+    used = seen & (tissue | (warped > TISSUE_HU))
+    if used.sum() < 8:
+        return Similarity(0, 0)
+    first, second = (d[used].astype(np.float32) for d in (target.array, describe(warped)))
+    first, second = first - first.mean(axis=0), second - second.mean(axis=0)
+    spreads = np.sqrt((first * first).sum(axis=0) * (second * second).sum(axis=0))
+    correlations = ((first * second).sum(axis=0) / np.maximum(spreads, 1))[spreads > 1]
+    smaller = min(tissue.sum(), (source.array > TISSUE_HU).sum() / np.linalg.det(transform.affine))
+    overlap = min(float((tissue & seen).sum() / max(smaller, 1)), 1)
+    return Similarity(float(correlations.mean()) if len(correlations) else 0, overlap)

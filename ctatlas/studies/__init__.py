@@ -1,0 +1,1 @@
+"""Cross-validation, reports and the demo."""
