@@ -91,3 +91,21 @@ def describe(hu: Array) -> Array:
     out = np.empty((*hu.shape, CHANNELS), np.uint8)
     run_split(_describe_slices, len(out), image, out)
     return out
+
+
+@kernel
+def _voxel_distances(start: int, stop: int, first: Array, second: Array, out: Array) -> None:
+    for voxel in range(np.uint64(start), np.uint64(stop)):
+        total = np.int32(0)
+        for channel in range(CHANNELS):
+            a, b = first[voxel, channel], second[voxel, channel]
+            total = np.int32(total + np.uint8(max(a, b) - min(a, b)))
+        out[voxel] = total
+
+
+def descriptor_distance(first: Array, second: Array) -> Array:
+    """The sum of absolute differences in each voxel, as float32."""
+    out = np.empty(first.shape[:3], np.float32)
+    flat = first.reshape(-1, CHANNELS), second.reshape(-1, CHANNELS), out.reshape(-1)
+    run_split(_voxel_distances, out.size, *flat)
+    return out

@@ -148,11 +148,11 @@ def absolute_difference(_typing: Any, first: Any, second: Any) -> Any:
         def joined(rows: Any) -> Any:
             a, b, c, d = cgutils.unpack_tuple(builder, rows)
             halves = [_shuffle(builder, *two, list(range(2 * WIDTH))) for two in ((a, b), (c, d))]
-            whole = _shuffle(builder, halves[0], halves[1], list(range(4 * WIDTH)))
-            return builder.zext(whole, ir.VectorType(ir.IntType(32), 4 * WIDTH))
+            return _shuffle(builder, halves[0], halves[1], list(range(4 * WIDTH)))
 
-        difference = builder.sub(joined(values[0]), joined(values[1]))
-        size = _call(builder, "abs", difference.type, difference, ir.IntType(1)(1))
-        return _call(builder, "vector.reduce.add", ir.IntType(32), size)
+        a, b = joined(values[0]), joined(values[1])
+        size = builder.sub(_call(builder, "umax", a.type, a, b), _call(builder, "umin", a.type, a, b))
+        wide = builder.zext(size, ir.VectorType(ir.IntType(16), 4 * WIDTH))
+        return builder.zext(_call(builder, "vector.reduce.add", ir.IntType(16), wide), ir.IntType(32))
 
     return types.int32(first, second), generate

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -40,7 +40,20 @@ def regridded(part: Volume, grid: Grid) -> Volume | None:
     return resample(part, crop, outside=0)
 
 
-def centroid_lps(mask: Volume) -> Array:
-    weights = mask.array.astype(np.float64)
-    lines = weights.sum(axis=(0, 1)), weights.sum(axis=(0, 2)), weights.sum(axis=(1, 2))
-    return mask.grid.to_lps([line @ np.arange(len(line)) / line.sum() for line in lines])
+def points_in(mask: Volume, most: int = 3000) -> Array:
+    """Points spread evenly through the non-zero voxels."""
+    voxels = np.flatnonzero(mask.array)
+    k, j, i = np.unravel_index(voxels[:: len(voxels) // most + 1], mask.grid.shape)
+    return mask.grid.to_lps(np.column_stack([i, j, k]))
+
+
+def winners(log_odds: Mapping[int, Volume], grid: Grid) -> Array:
+    """A label map from crops of `grid`: the value with the best odds, or 0 if none is above even."""
+    labels = np.zeros(grid.shape, np.min_scalar_type(max(log_odds, default=0)))
+    for value, odds in log_odds.items():
+        here = labels[window_of(odds, grid)]
+        claimed = odds.array > 0
+        for rival in np.unique(here[claimed & (here > 0)]).tolist():
+            claimed &= (here != rival) | (odds.array > pasted(log_odds[rival], odds.grid))
+        here[claimed] = value
+    return labels

@@ -5,55 +5,14 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctatlas.imaging.compiled import inlined, kernel
+from ctatlas.imaging.compiled import kernel
+from ctatlas.imaging.interpolate import between, blend, interpolated, mapped, vector_at
 from ctatlas.jobs.threads import run_split
-from ctatlas.model.grid import Array, Grid, affine_matrix, apply_affine
+from ctatlas.model.grid import Array, Grid, affine_matrix, apply_affine, turn_vectors
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
 
 IDENTITY = Transform()
-
-_STILL = Volume(np.zeros((1, 1, 1, 3), np.float32), Grid((1, 1, 1), np.eye(4)))
-
-Point = tuple[float, float, float]
-
-
-@inlined
-def _mapped(matrix: Array, x: float, y: float, z: float) -> Point:
-    return (
-        matrix[0, 0] * x + matrix[0, 1] * y + matrix[0, 2] * z + matrix[0, 3],
-        matrix[1, 0] * x + matrix[1, 1] * y + matrix[1, 2] * z + matrix[1, 3],
-        matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2] * z + matrix[2, 3],
-    )
-
-
-@inlined
-def _between(position: float, length: int) -> tuple[np.uint64, np.uint64, np.float32]:
-    """The voxels on both sides of a position, and the share of the second.
-
-    Unsigned, because numba tests signed indices for counting from the end.
-    """
-    clamped = min(max(np.float32(0), np.float32(position)), np.float32(length - 1))
-    first = np.int32(clamped)
-    return np.uint64(first), np.uint64(min(first + 1, length - 1)), clamped - np.float32(first)
-
-
-@inlined
-def _blend(first: float, second: float, share: np.float32) -> np.float32:
-    return np.float32(first) + share * (np.float32(second) - np.float32(first))
-
-
-@inlined
-def _interpolated(array: Array, point: Point, component: int) -> np.float32:
-    """`array` is indexed [k, j, i, component]."""
-    x0, x1, x = _between(point[0], array.shape[2])
-    y0, y1, y = _between(point[1], array.shape[1])
-    z0, z1, z = _between(point[2], array.shape[0])
-    near0 = _blend(array[z0, y0, x0, component], array[z0, y0, x1, component], x)
-    near1 = _blend(array[z0, y1, x0, component], array[z0, y1, x1, component], x)
-    far0 = _blend(array[z1, y0, x0, component], array[z1, y0, x1, component], x)
-    far1 = _blend(array[z1, y1, x0, component], array[z1, y1, x1, component], x)
-    return _blend(_blend(near0, near1, y), _blend(far0, far1, y), z)
 
 
 @kernel
@@ -61,44 +20,58 @@ def _sample_points(
     start: int, stop: int, array: Array, to_index: Array, points: Array, out: Array
 ) -> None:
     for n in range(start, stop):
-        index = _mapped(to_index, points[n, 0], points[n, 1], points[n, 2])
+        index = mapped(to_index, points[n, 0], points[n, 1], points[n, 2])
         for component in range(array.shape[3]):
-            out[n, component] = _interpolated(array, index, component)
+            out[n, component] = interpolated(array, index, component)
 
 
 @kernel
 def _warp_slices(
     start: int, stop: int, source: Array, field: Array, maps: Array, outside: float, out: Array
 ) -> None:
-    """`maps`: output index to source index, output index to field index, and field value to
-    source index. A row's positions are found first, so that each loop is short enough to
-    vectorise."""
-    to_source, to_field, shift = maps[0], maps[1], maps[2]
+    """`maps` take an output index to a source index and to a field index.
+
+    The field holds source voxels and its axes are the output's, so a row of the output needs one
+    line through the field.
+    """
+    to_source, to_field = maps[0], maps[1]
     depth, rows, columns, _ = source.shape
+    line = np.zeros((field.shape[2], 3), np.float32)
     row = np.zeros((3, out.shape[2]), np.float32)
     for z in range(start, stop):
         for y in range(out.shape[1]):
+            first, j, k = mapped(to_field, 0, y, z)
+            last = first + to_field[0, 0] * (out.shape[2] - 1)
+            for i in range(between(first, len(line))[0], between(last, len(line))[1] + np.uint64(1)):
+                line[i, 0], line[i, 1], line[i, 2] = vector_at(field, (i, j, k))
             for x in range(out.shape[2]):
-                row[0, x], row[1, x], row[2, x] = _mapped(to_source, x, y, z)
-            if field.size > 3:
-                for x in range(out.shape[2]):
-                    at = _mapped(to_field, x, y, z)
-                    u, v = _interpolated(field, at, 0), _interpolated(field, at, 1)
-                    moved = _mapped(shift, u, v, _interpolated(field, at, 2))
-                    row[0, x] += moved[0]
-                    row[1, x] += moved[1]
-                    row[2, x] += moved[2]
+                row[0, x], row[1, x], row[2, x] = mapped(to_source, x, y, z)
             for x in range(out.shape[2]):
-                out[z, y, x] = _interpolated(source, (row[0, x], row[1, x], row[2, x]), 0)
+                i0, i1, share = between(first + to_field[0, 0] * x, len(line))
+                for axis in range(3):
+                    row[axis, x] += blend(line[i0, axis], line[i1, axis], share)
+            for x in range(out.shape[2]):
+                out[z, y, x] = interpolated(source, (row[0, x], row[1, x], row[2, x]), 0)
             if not np.isnan(outside):
                 for x in range(out.shape[2]):
-                    i, j, k = row[0, x] + 0.5, row[1, x] + 0.5, row[2, x] + 0.5
-                    if min(i, j, k) < 0 or i > columns or j > rows or k > depth:
+                    u, v, w = row[0, x] + 0.5, row[1, x] + 0.5, row[2, x] + 0.5
+                    if min(u, v, w) < 0 or u > columns or v > rows or w > depth:
                         out[z, y, x] = outside
 
 
 def _with_components(volume: Volume) -> Array:
     return np.ascontiguousarray(volume.array, np.float32).reshape(*volume.grid.shape, -1)
+
+
+def _along_axes(field: Volume | None, grid: Grid) -> Volume:
+    """The part of a displacement that `grid` needs, on a grid with the same directions."""
+    if field is None:
+        return Volume(np.zeros((1, 1, 1, 3), np.float32), Grid((1, 1, 1), grid.index_to_lps))
+    steps = np.linalg.solve(field.grid.axes_mm, grid.axes_mm)
+    if np.abs(steps - np.diag(np.abs(np.diag(steps)))).max() > 1e-6:
+        return Volume(sample(field, grid.points_lps()), grid)
+    nearest = np.clip(field.grid.to_index(grid.corners_lps()), 0, np.array(field.grid.size) - 1)
+    return field.around(field.grid.to_lps(nearest))
 
 
 def resample(
@@ -108,16 +81,13 @@ def resample(
 
     Beyond the volume the result is `outside`, or by default the nearest edge value.
     """
-    field = transform.displacement or _STILL
+    field = _along_axes(transform.displacement, grid)
     to_source = volume.grid.lps_to_index @ transform.affine
-    shift = to_source * [1, 1, 1, 0]
-    maps = np.stack(
-        [to_source @ grid.index_to_lps, field.grid.lps_to_index @ grid.index_to_lps, shift]
-    )
+    shifts = turn_vectors(to_source[:3, :3].astype(np.float32), field.array)
+    maps = np.stack([to_source, field.grid.lps_to_index]) @ grid.index_to_lps
     out = np.empty(grid.shape, np.float32)
     fill = np.nan if outside is None else float(outside)
-    arrays = _with_components(volume), _with_components(field)
-    run_split(_warp_slices, len(out), *arrays, maps, fill, out)
+    run_split(_warp_slices, len(out), _with_components(volume), shifts, maps, fill, out)
     return Volume(out, grid)
 
 

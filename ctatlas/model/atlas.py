@@ -30,16 +30,6 @@ class Member:
 
 
 @dataclass(frozen=True, eq=False)
-class Corrector:
-    """A small neural network that turns one voxel's features into the odds of one structure."""
-
-    #: For each layer, [inputs + 1, outputs] with the bias in the last row.
-    layers: tuple[Array, ...]
-    #: The most separate pieces that the structure has in any member.
-    pieces: int
-
-
-@dataclass(frozen=True, eq=False)
 class OrganAtlas:
     """A mean template, a probability map for each structure, and what the segmenter needs."""
 
@@ -52,4 +42,5 @@ class OrganAtlas:
     probabilities: Mapping[str, Volume]
     members: tuple[Member, ...]
     reference_key: str
-    correctors: Mapping[str, Corrector] = field(default_factory=dict)
+    #: The learned correction, if any: each layer as [inputs + 1, outputs], with the bias last.
+    corrector: tuple[Array, ...] = ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,15 @@ def affine_matrix(linear: ArrayLike, shift: ArrayLike) -> Array:
     return matrix
 
 
+def turn_vectors(linear: Array, vectors: ArrayLike) -> Array:
+    """Multiply vectors, whose last axis is (x, y, z), by a 3 x 3 matrix."""
+    flat = np.reshape(vectors, (-1, 3)) @ np.ascontiguousarray(linear.T)
+    return np.asarray(flat.reshape(np.shape(vectors)))
+
+
 def apply_affine(matrix: Array, points: ArrayLike) -> Array:
     """Map points, whose last axis is (x, y, z), through a 4 x 4 matrix."""
-    return np.asarray(points) @ matrix[:3, :3].T + matrix[:3, 3]
+    return np.asarray(turn_vectors(matrix[:3, :3], points) + matrix[:3, 3])
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +65,11 @@ class Grid:
     def origin_lps(self) -> Array:
         return self.index_to_lps[:3, 3]
 
-    @property
+    @cached_property
     def lps_to_index(self) -> Array:
         return np.linalg.inv(self.index_to_lps)
 
-    @property
+    @cached_property
     def spacing_mm(self) -> Array:
         return np.asarray(np.linalg.norm(self.axes_mm, axis=0))
 
@@ -90,7 +97,8 @@ class Grid:
 
     def points_lps(self) -> Array:
         """Every voxel centre, indexed [k, j, i, xyz]."""
-        return self.to_lps(np.stack(np.indices(self.shape)[::-1], axis=-1))
+        i, j, k = (np.outer(range(n), self.axes_mm[:, a]) for a, n in enumerate(self.size))
+        return np.asarray(k[:, None, None] + (j[:, None] + i + self.origin_lps))
 
     def contains(self, points_lps: ArrayLike) -> Array:
         """Which points lie inside a voxel."""

@@ -51,3 +51,6 @@ class OrganSettings:
             if "range" in about and not about["range"][0] <= value <= about["range"][1]:
                 low, high = about["range"]
                 raise InputError(f"{setting.name} is {value}. Use a value from {low} to {high}.")
+
+
+DEFAULTS = OrganSettings()

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from ctatlas.imaging.masks import points_in
 from ctatlas.imaging.resample import field_of_view, map_points, resample
 from ctatlas.jobs.progress import Progress
 from ctatlas.model.atlas import WHOLE, Member
@@ -22,7 +23,7 @@ from ctatlas.registration.pyramid import Pyramid
 from ctatlas.registration.rounds import Round
 from ctatlas.registration.start import find_start
 
-TEMPLATE_ROUNDS = (*COARSE_ROUNDS, Round(4, 1))
+_ROUNDS = (*COARSE_ROUNDS, Round(4, 1))
 
 #: The reference is chosen among, and judged against, this many members at most.
 _PANEL = 7
@@ -50,15 +51,15 @@ def choose_reference(members: Sequence[Member], progress: Progress) -> Member:
     return choices[int(np.argmax(progress.map(likeness, choices, "Choosing a reference")))]
 
 
-def _registered(template: Pyramid, member: Member) -> Member:
-    moving = Pyramid(member.image)
-    affine = register_affine(template, moving, Transform(member.from_template.affine))
-    return replace(member, from_template=register_dense(template, moving, affine, TEMPLATE_ROUNDS))
+def register_template(template: Pyramid, scan: Pyramid, start: Transform) -> Transform:
+    """From the template to a scan. Members and new scans are both placed by this."""
+    return register_dense(template, scan, register_affine(template, scan, start), _ROUNDS)
 
 
-def _started(reference: Pyramid, member: Member) -> Member:
-    start = find_start(reference, Pyramid(member.image)).transform
-    return _registered(reference, replace(member, from_template=start))
+def _registered(template: Pyramid, member: Member, *, placed: bool) -> Member:
+    scan = Pyramid(member.image)
+    start = member.from_template if placed else find_start(template, scan).transform
+    return replace(member, from_template=register_template(template, scan, start))
 
 
 def _unbiased(members: Sequence[Member], grid: Grid) -> list[Member]:
@@ -82,15 +83,14 @@ def _unbiased(members: Sequence[Member], grid: Grid) -> list[Member]:
     ]
 
 
-def _in_template(member: Member, mask: Volume) -> Array:
+def in_template(member: Member, name: str) -> Array:
     """Template points spread through one of a member's structures."""
-    voxels = np.argwhere(mask.array > 0)[:, ::-1]
-    return unmap_points(member.from_template, mask.grid.to_lps(voxels[:: len(voxels) // 3000 + 1]))
+    return unmap_points(member.from_template, points_in(member.masks[name]))
 
 
 def _template_grid(members: Sequence[Member], reference: Member, spacing_mm: float) -> Grid:
     """Holds the reference's region, and every structure of every member with a margin."""
-    labelled = [_in_template(member, mask) for member in members for mask in member.masks.values()]
+    labelled = [in_template(member, name) for member in members for name in member.masks]
     around = Grid.spanning(np.concatenate(labelled), spacing_mm, margin_mm=30).corners_lps()
     affine = Transform(reference.from_template.affine)
     region = unmap_points(affine, reference.image.grid.corners_lps())
@@ -112,7 +112,8 @@ def build_template(
 ) -> tuple[Volume, list[Member]]:
     """The template, and the members with their transforms from it."""
     first, *later = progress.split(1.5, *[1] * max(settings.template_iterations - 1, 0))
-    placed = first.map(partial(_started, Pyramid(reference.image)), members, "Making the template")
+    to_reference = partial(_registered, Pyramid(reference.image), placed=False)
+    placed = first.map(to_reference, members, "Making the template")
     if settings.template_iterations == 0:
         return reference.image, placed
     index, spacing_mm = members.index(reference), 1.5 * settings.spacing_mm
@@ -123,7 +124,7 @@ def build_template(
 
     template, placed = averaged(placed)
     for stage in later:
-        again = partial(_registered, Pyramid(template))
+        again = partial(_registered, Pyramid(template), placed=True)
         template, placed = averaged(stage.map(again, placed, "Making the template"))
     return template, placed
 
@@ -134,7 +135,7 @@ def probability_map(members: Sequence[Member], name: str, grid: Grid) -> Volume:
     Only members that are labelled for it, and whose scans reach the voxel, are counted.
     """
     labelled = [member for member in members if name in member.masks]
-    points = np.concatenate([_in_template(member, member.masks[name]) for member in labelled])
+    points = np.concatenate([in_template(member, name) for member in labelled])
     crop = grid.cropped(grid.window_around(points, margin_mm=12))
     votes, voters = np.zeros(crop.shape, np.float32), np.zeros(crop.shape, np.float32)
     for member in labelled:

@@ -5,13 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from ctatlas.imaging.compiled import inlined, kernel
-from ctatlas.imaging.resample import map_points, sample
-from ctatlas.model.grid import Array, Grid, apply_affine
+from ctatlas.imaging.interpolate import Point, vector_at
+from ctatlas.imaging.resample import map_points
+from ctatlas.jobs.threads import run_split
+from ctatlas.model.grid import Array, Grid, apply_affine, turn_vectors
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
 
 #: No corner of a cell of the displacement grid is squeezed below this share of its volume.
 LEAST_JACOBIAN = 0.1
+
+_CLOSE_CELLS = 2e-3
+_PROBE_CELLS = 5e-3
 
 
 def through_points(grid: Grid, moving_lps: Array, affine: Array) -> Transform:
@@ -26,32 +31,64 @@ def compose(first: Transform, second: Transform, grid: Grid) -> Transform:
     return through_points(grid, moving, second.affine @ first.affine)
 
 
-def unmap_points(transform: Transform, moving_lps: Array, rounds: int = 40) -> Array:
+@inlined
+def _determinant(a: Point, b: Point, c: Point) -> float:
+    return (
+        a[0] * (b[1] * c[2] - b[2] * c[1])
+        + a[1] * (b[2] * c[0] - b[0] * c[2])
+        + a[2] * (b[0] * c[1] - b[1] * c[0])
+    )
+
+
+@kernel
+def _miss(shift: Array, x: float, y: float, z: float, goal: Point) -> Point:
+    u, v, w = vector_at(shift, (x, y, z))
+    return x + u - goal[0], y + v - goal[1], z + w - goal[2]
+
+
+@kernel
+def _solve_points(start: int, stop: int, shift: Array, rounds: int, points: Array) -> None:
+    """Replace each point by the x for which x + shift(x) equals it. All are in cells."""
+    for n in range(start, stop):
+        goal = points[n, 0], points[n, 1], points[n, 2]
+        u, v, w = vector_at(shift, goal)
+        x, y, z = goal[0] - u, goal[1] - v, goal[2] - w
+        miss, stride = _miss(shift, x, y, z, goal), 1.0
+        for _ in range(rounds):
+            size = miss[0] ** 2 + miss[1] ** 2 + miss[2] ** 2
+            if size < _CLOSE_CELLS**2:
+                break
+            # Each miss is measured from where the point lands now, which gives the derivatives.
+            here = goal[0] + miss[0], goal[1] + miss[1], goal[2] + miss[2]
+            a = _miss(shift, x + _PROBE_CELLS, y, z, here)
+            b = _miss(shift, x, y + _PROBE_CELLS, z, here)
+            c = _miss(shift, x, y, z + _PROBE_CELLS, here)
+            volume = max(_determinant(a, b, c), LEAST_JACOBIAN * _PROBE_CELLS**3)
+            scale = stride * _PROBE_CELLS / volume
+            i = x - scale * _determinant(miss, b, c)
+            j = y - scale * _determinant(a, miss, c)
+            k = z - scale * _determinant(a, b, miss)
+            trial = _miss(shift, i, j, k, goal)
+            # A very short step is taken even uphill, to get across the kink between two cells.
+            if trial[0] ** 2 + trial[1] ** 2 + trial[2] ** 2 < size or stride < 0.03:
+                x, y, z, miss, stride = i, j, k, trial, min(2 * stride, 1.0)
+            else:
+                stride /= 3
+        points[n, 0], points[n, 1], points[n, 2] = x, y, z
+
+
+def _in_cells(field: Volume) -> Array:
+    return turn_vectors(field.grid.lps_to_index[:3, :3].astype(np.float32), field.array)
+
+
+def unmap_points(transform: Transform, moving_lps: Array, rounds: int = 100) -> Array:
     """The fixed points that `transform` takes to the given moving points, by Newton's method."""
-    goal = apply_affine(np.linalg.inv(transform.affine), moving_lps)
-    field = transform.displacement
+    undo, field = np.linalg.inv(transform.affine), transform.displacement
     if field is None:
-        return goal
-    goals = goal.reshape(-1, 3)
-    points = goals - sample(field, goals)
-    miss = points + sample(field, points) - goals
-    stride = np.ones((len(points), 1))
-    for _ in range(rounds):
-        active = np.flatnonzero(np.einsum("ij,ij->i", miss, miss) > 0.02**2)
-        if not len(active):
-            break
-        here, probe = points[active], 0.1 * field.grid.spacing_mm.min()
-        around = sample(field, here[:, None] + probe * np.vstack([np.eye(3), -np.eye(3)]))
-        a, b, c = (np.eye(3) + (around[:, :3] - around[:, 3:]) / (2 * probe)).swapaxes(0, 1)
-        adjugate = np.stack([np.cross(b, c), np.cross(c, a), np.cross(a, b)], axis=1)
-        volume = np.maximum(np.einsum("ij,ij->i", a, adjugate[:, 0]), LEAST_JACOBIAN)
-        step = np.einsum("nij,nj->ni", adjugate, miss[active]) / volume[:, None]
-        trial = here - stride[active] * step
-        trial_miss = trial + sample(field, trial) - goals[active]
-        better = (trial_miss**2).sum(axis=1) < (miss[active] ** 2).sum(axis=1)
-        points[active[better]], miss[active[better]] = trial[better], trial_miss[better]
-        stride[active, 0] = np.where(better, np.minimum(2 * stride[active, 0], 1), stride[active, 0] / 3)
-    return points.reshape(goal.shape)
+        return apply_affine(undo, moving_lps)
+    points = apply_affine(field.grid.lps_to_index @ undo, moving_lps)
+    run_split(_solve_points, points.size // 3, _in_cells(field), rounds, points.reshape(-1, 3))
+    return field.grid.to_lps(points)
 
 
 def invert(transform: Transform, moving_grid: Grid) -> Transform:
@@ -63,23 +100,27 @@ def invert(transform: Transform, moving_grid: Grid) -> Transform:
 
 
 @inlined
+def _edge(shift: Array, start: tuple[int, int, int], end: tuple[int, int, int]) -> Point:
+    """The edge between two [k, j, i] corners of a cell, once they have moved."""
+    (k0, j0, i0), (k1, j1, i1) = start, end
+    return (
+        shift[k1, j1, i1, 0] - shift[k0, j0, i0, 0] + np.float32(i1 - i0),
+        shift[k1, j1, i1, 1] - shift[k0, j0, i0, 1] + np.float32(j1 - j0),
+        shift[k1, j1, i1, 2] - shift[k0, j0, i0, 2] + np.float32(k1 - k0),
+    )
+
+
+@inlined
 def _least_jacobian(shift: Array, k: int, j: int, i: int) -> float:
     """The least determinant among the eight corners of a cell. `shift` is in cells."""
     least = np.inf
     for z in range(k, k + 2):
         for y in range(j, j + 2):
             for x in range(i, i + 2):
-                a0 = shift[z, y, i + 1, 0] - shift[z, y, i, 0] + 1
-                a1 = shift[z, y, i + 1, 1] - shift[z, y, i, 1]
-                a2 = shift[z, y, i + 1, 2] - shift[z, y, i, 2]
-                b0 = shift[z, j + 1, x, 0] - shift[z, j, x, 0]
-                b1 = shift[z, j + 1, x, 1] - shift[z, j, x, 1] + 1
-                b2 = shift[z, j + 1, x, 2] - shift[z, j, x, 2]
-                c0 = shift[k + 1, y, x, 0] - shift[k, y, x, 0]
-                c1 = shift[k + 1, y, x, 1] - shift[k, y, x, 1]
-                c2 = shift[k + 1, y, x, 2] - shift[k, y, x, 2] + 1
-                volume = a0 * (b1 * c2 - b2 * c1) + a1 * (b2 * c0 - b0 * c2)
-                least = min(least, volume + a2 * (b0 * c1 - b1 * c0))
+                a = _edge(shift, (z, y, i), (z, y, i + 1))
+                b = _edge(shift, (z, j, x), (z, j + 1, x))
+                c = _edge(shift, (k, y, x), (k + 1, y, x))
+                least = min(least, _determinant(a, b, c))
     return least
 
 
@@ -119,8 +160,8 @@ def unfolded(transform: Transform) -> Transform:
     field = transform.displacement
     if field is None:
         return transform
-    axes = field.grid.axes_mm
-    shift = (field.array @ np.linalg.inv(axes).T).astype(np.float32)
+    shift = _in_cells(field)
     while not _relax_folds(shift, 200):
         shift *= np.float32(0.95)
-    return Transform(transform.affine, Volume((shift @ axes.T).astype(np.float32), field.grid))
+    shift_mm = turn_vectors(field.grid.axes_mm.astype(np.float32), shift)
+    return Transform(transform.affine, Volume(shift_mm, field.grid))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ctatlas.imaging.body import body
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.jobs.threads import thread_map
+from ctatlas.jobs.threads import serial_algebra, thread_map
 from ctatlas.model.errors import InputError
 from ctatlas.model.settings import REGISTRATION_METHODS
 from ctatlas.model.transform import Transform
@@ -15,6 +15,7 @@ from ctatlas.registration.pyramid import Pyramid
 from ctatlas.registration.start import find_start
 
 
+@serial_algebra()
 def register(
     fixed: Volume, moving: Volume, method: str = "dense", progress: Progress = SILENT
 ) -> Transform:

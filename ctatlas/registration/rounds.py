@@ -8,7 +8,7 @@ import numpy as np
 
 from ctatlas.imaging.descriptors import describe
 from ctatlas.imaging.resample import map_points, resample, sample
-from ctatlas.model.grid import Array, Grid
+from ctatlas.model.grid import Array, Grid, turn_vectors
 from ctatlas.model.transform import Transform
 from ctatlas.registration.matching import block_costs, smooth_costs, soft_minimum
 from ctatlas.registration.pyramid import Pyramid
@@ -59,6 +59,7 @@ def match_blocks(fixed: Pyramid, moving: Pyramid, transform: Transform, search: 
         moved = sample(transform.displacement, centres)
     seen = moving.grid.contains(map_points(Transform(transform.affine), centres + moved))
     costs = block_costs(target.array, warped, seen, block)
-    remembered = moved @ (search.memory * np.linalg.inv(bordered.axes_mm).T)
+    remembered = turn_vectors(search.memory * bordered.lps_to_index[:3, :3], moved)
     smooth_costs(costs, remembered, radius, search.stiffness / block**2, _GAIN)
-    return Matches(blocks, centres, soft_minimum(costs, radius, _SOFTNESS) @ bordered.axes_mm.T, seen)
+    steps = soft_minimum(costs, radius, _SOFTNESS)
+    return Matches(blocks, centres, turn_vectors(bordered.axes_mm.astype(np.float32), steps), seen)

@@ -1,0 +1,62 @@
+"""Linear interpolation at one point, for use inside kernels."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ctatlas.imaging.compiled import inlined
+from ctatlas.model.grid import Array
+
+Point = tuple[float, float, float]
+
+
+@inlined
+def turned(matrix: Array, x: float, y: float, z: float) -> Point:
+    """A vector through the linear part of a matrix."""
+    return (
+        matrix[0, 0] * x + matrix[0, 1] * y + matrix[0, 2] * z,
+        matrix[1, 0] * x + matrix[1, 1] * y + matrix[1, 2] * z,
+        matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2] * z,
+    )
+
+
+@inlined
+def mapped(matrix: Array, x: float, y: float, z: float) -> Point:
+    """A point through a 4 x 4 matrix."""
+    i, j, k = turned(matrix, x, y, z)
+    return i + matrix[0, 3], j + matrix[1, 3], k + matrix[2, 3]
+
+
+@inlined
+def between(position: float, length: int) -> tuple[np.uint64, np.uint64, float]:
+    """The voxels on both sides of a position, and the share of the second.
+
+    Unsigned, because numba tests signed indices for counting from the end.
+    """
+    clamped = min(max(np.float32(0), np.float32(position)), np.float32(length - 1))
+    first = np.int32(clamped)
+    share = clamped - np.float32(first)
+    return np.uint64(first), np.uint64(min(first + 1, length - 1)), share  # type: ignore[return-value]
+
+
+@inlined
+def blend(first: float, second: float, share: float) -> float:
+    return first + share * (second - first)
+
+
+@inlined
+def interpolated(array: Array, index: Point, component: int) -> float:
+    """`array` is float32 [k, j, i, component], and keeps its edge values beyond its edges."""
+    x0, x1, x = between(index[0], array.shape[2])
+    y0, y1, y = between(index[1], array.shape[1])
+    z0, z1, z = between(index[2], array.shape[0])
+    near0 = blend(array[z0, y0, x0, component], array[z0, y0, x1, component], x)
+    near1 = blend(array[z0, y1, x0, component], array[z0, y1, x1, component], x)
+    far0 = blend(array[z1, y0, x0, component], array[z1, y0, x1, component], x)
+    far1 = blend(array[z1, y1, x0, component], array[z1, y1, x1, component], x)
+    return blend(blend(near0, near1, y), blend(far0, far1, y), z)
+
+
+@inlined
+def vector_at(field: Array, index: Point) -> Point:
+    return interpolated(field, index, 0), interpolated(field, index, 1), interpolated(field, index, 2)

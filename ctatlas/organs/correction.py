@@ -1,0 +1,81 @@
+"""The learned correction of Park's classifier. One network serves all structures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy import ndimage
+
+from ctatlas.imaging.filters import blur
+from ctatlas.imaging.masks import pasted, window_of
+from ctatlas.jobs.progress import Progress
+from ctatlas.model.atlas import OrganAtlas
+from ctatlas.model.grid import Array
+from ctatlas.model.volume import Volume
+from ctatlas.organs.features import Evidence, voxel_features
+from ctatlas.organs.network import predict
+from ctatlas.organs.prior import Prior
+
+#: Log odds are kept within this, so that they interpolate well.
+SURE = 6.0
+#: The prior's say in the result. It steadies the network on scans unlike any member.
+_PRIOR_SHARE = 0.2
+_SMOOTHING_VOXELS = 0.5
+
+
+def gather_evidence(
+    image: Volume, priors: Mapping[str, Prior], classified: Mapping[str, Volume], name: str
+) -> Evidence:
+    """What is known around the named structure."""
+    grid = priors[name].probability.grid
+    rivals = np.zeros(grid.shape, np.float32)
+    for other, prior in priors.items():
+        if other != name:
+            np.maximum(rivals, pasted(prior.probability, grid), out=rivals)
+    hu = image.array[window_of(priors[name].probability, image.grid)].astype(np.float32)
+    return Evidence(hu, priors[name], rivals, classified[name].array > 0)
+
+
+def _for_structure(layers: Sequence[Array], index: int, count: int) -> list[Array]:
+    """The last `count` inputs say which structure is meant: fold that into the bias."""
+    weights, identities, bias = np.split(layers[0], [len(layers[0]) - count - 1, -1])
+    return [np.vstack([weights, bias + identities[index]]), *layers[1:]]
+
+
+def without_strays(log_odds: Array, agreement: Array) -> Array:
+    """Drop the pieces that are neither the main one nor expected by most voters."""
+    pieces, count = ndimage.label(log_odds > 0)
+    if count < 2:
+        return log_odds
+    inside = pieces > 0
+    support = np.bincount(pieces[inside], agreement[inside])
+    kept = support > 0.5 * np.bincount(pieces[inside])
+    kept &= support > 0.01 * support.max()
+    kept[[0, support.argmax()]] = True
+    return np.where(kept[pieces], log_odds, np.float32(-1))
+
+
+def correct(
+    atlas: OrganAtlas,
+    image: Volume,
+    priors: Mapping[str, Prior],
+    classified: Mapping[str, Volume],
+    progress: Progress,
+) -> dict[str, Volume]:
+    """Each structure's corrected log odds, on the grid of its prior."""
+    names = [structure.name for structure in atlas.structures]
+
+    def corrected(name: str) -> Volume:
+        evidence = gather_evidence(image, priors, classified, name)
+        probability, at = priors[name].probability, evidence.doubtful()
+        layers = _for_structure(atlas.corrector, names.index(name), len(names))
+        learned = predict(layers, voxel_features(evidence, at).T).clip(-SURE, SURE)
+        expected = probability.array.take(at)
+        odds = np.full(probability.grid.shape, -SURE, np.float32)
+        odds.put(at, learned + _PRIOR_SHARE * (np.log((expected + 0.02) / (1.02 - expected)) - learned))
+        smooth = blur(odds, _SMOOTHING_VOXELS)
+        return Volume(without_strays(smooth, evidence.prior.agreement), probability.grid)
+
+    largest_first = sorted(priors, key=lambda name: -priors[name].agreement.size)
+    return dict(zip(largest_first, progress.map(corrected, largest_first, "Classifying"), strict=True))

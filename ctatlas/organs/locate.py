@@ -1,0 +1,52 @@
+"""Finds the atlas's region in a scan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctatlas.imaging.body import body
+from ctatlas.imaging.masks import points_in
+from ctatlas.imaging.resample import map_points
+from ctatlas.model.atlas import OrganAtlas
+from ctatlas.model.errors import InputError
+from ctatlas.model.transform import Transform
+from ctatlas.model.volume import HuRange, Volume, common_range, hu_range
+from ctatlas.organs.members import region
+from ctatlas.organs.template import register_template
+from ctatlas.registration.pyramid import Pyramid
+from ctatlas.registration.similarity import similarity
+from ctatlas.registration.start import find_start
+
+_LEAST_CORRELATION = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """The part of a scan that is to be segmented, at the atlas's voxel size."""
+
+    image: Volume
+    from_template: Transform
+    #: The Hounsfield units that both it and the atlas show. The image is clipped to them.
+    hu: HuRange
+
+
+def locate(atlas: OrganAtlas, scan: Volume) -> Target:
+    """Register the template to the scan, and crop the scan to where the structures can be."""
+    hu = common_range(atlas.hu, hu_range(scan))
+    image = body(scan, atlas.settings.spacing_mm, hu)
+    template, whole = Pyramid(atlas.template.clipped(hu)), Pyramid(image)
+    start = find_start(template, whole).transform
+    expected = np.concatenate([points_in(p) for p in atlas.probabilities.values()])
+    placed = map_points(start, expected)
+    in_view = placed[image.grid.contains(placed)]
+    correlation = 0.0
+    if len(in_view):
+        part = Pyramid(region(image, in_view))
+        transform = register_template(template, part, start)
+        correlation = similarity(template, part, transform, 6).correlation
+    print("CORR", correlation, np.linalg.svd(start.affine[:3,:3])[1].round(2), len(in_view) / len(placed))
+    if correlation <= _LEAST_CORRELATION:
+        raise InputError("mismatch")
+    return Target(part.scan, transform, hu)

@@ -1,0 +1,125 @@
+"""Teaches the correction from the atlas's own members, each segmented by the others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ctatlas.imaging.filters import blur_vectors
+from ctatlas.imaging.masks import pasted
+from ctatlas.imaging.resample import resample
+from ctatlas.jobs.progress import SILENT, Progress
+from ctatlas.model.atlas import WHOLE, Member, OrganAtlas
+from ctatlas.model.grid import Array
+from ctatlas.model.transform import Transform
+from ctatlas.model.volume import SOFT_TISSUE_HU, Volume
+from ctatlas.organs.bayes import classify
+from ctatlas.organs.correction import gather_evidence
+from ctatlas.organs.features import voxel_features
+from ctatlas.organs.locate import Target
+from ctatlas.organs.network import train
+from ctatlas.organs.prior import Prior, from_population, fuse
+from ctatlas.organs.template import probability_map
+from ctatlas.organs.voting import MARGIN_MM, collect_ballots
+
+#: More members than this for one structure teach little more, and take longer.
+_MOST_PUPILS = 16
+#: Each member is shown once with each: the most voters, and whether its contrast is altered.
+#: Priors from few voters are poor, which teaches the repair of larger errors.
+_LESSONS = ((None, False), (None, True), (4, False), (2, True))
+_VOXELS_PER_LESSON = 8000
+_MOST_VOXELS = 3_000_000
+_STEPS_PER_STRUCTURE = 1500
+#: How far a lone member's labels are pushed about to stand in for a prior.
+_PUSH_MM = 3.0
+
+
+def _pupils(members: Sequence[Member]) -> list[Member]:
+    """Enough members, spread through the cohort, to show every structure."""
+    chosen: list[Member] = []
+    for n in np.random.default_rng(0).permutation(len(members)):
+        shown = (sum(name in other.masks for other in chosen) for name in members[n].masks)
+        if min(shown) < _MOST_PUPILS:
+            chosen.append(members[n])
+    return chosen
+
+
+def with_other_contrast(image: Volume, random: np.random.Generator) -> Volume:
+    """The image with less or more enhancement, a slightly different calibration, and noise."""
+    enhancement = random.uniform(*random.choice([(0.1, 0.5), (0.5, 1.3)]))
+    low, high = float(image.array.min()), float(image.array.max())
+    before = np.array([-2000, -125, -60, 45, 200, 275, 4000])
+    change = [0, 0, random.normal(0, 5), random.normal(0, 5), 155 * (enhancement - 1), 0, 0]
+    hu = np.interp(image.array, before, before + change).astype(np.float32)
+    hu += random.standard_normal(hu.shape, np.float32) * random.uniform(0, 10)
+    window = SOFT_TISSUE_HU if random.random() < 0.4 else (low, high)
+    return Volume(hu, image.grid).clipped((low, high)).clipped(window)
+
+
+def _pushed(member: Member, name: str, random: np.random.Generator) -> Prior:
+    """The member's own label under a random smooth warp."""
+    mask, grid = member.masks[name], member.image.grid
+    box = grid.cropped(grid.window_around(mask.grid.corners_lps(), MARGIN_MM))
+    coarse = box.rescaled(8)
+    field = blur_vectors(random.standard_normal((*coarse.shape, 3), np.float32), 1.2)
+    field *= _PUSH_MM * random.uniform(0.4, 1.4) / field.std()
+    pushed = resample(mask, box, Transform(displacement=Volume(field, coarse)), 0).array / WHOLE
+    return Prior(Volume(pushed, box), pushed)
+
+
+def _lessons(
+    atlas: OrganAtlas, member: Member, random: np.random.Generator
+) -> Iterator[tuple[Volume, dict[str, Prior]]]:
+    """The member's image and its priors from the others, in several variations."""
+    others = [other for other in atlas.members if other is not member]
+    image = Volume(member.image.array.astype(np.float32), member.image.grid)
+    target = Target(image, member.from_template, atlas.hu)
+    ballots, usual = {}, {}
+    if others and atlas.settings.prior == "members":
+        ballots = collect_ballots(target, others, atlas.settings.voters, SILENT)
+        usual = {name: fuse(ballot) for name, ballot in ballots.items()}
+    elif others:
+        names = dict.fromkeys(name for other in others for name in other.masks)
+        maps = {name: probability_map(others, name, atlas.template.grid) for name in names}
+        usual = from_population(replace(atlas, probabilities=maps), target, SILENT)
+    for voters, altered in _LESSONS:
+        priors = usual | {n: _pushed(member, n, random) for n in member.masks if n not in usual}
+        for name, ballot in ballots.items():
+            if voters and voters < len(ballot.votes):
+                priors[name] = fuse(ballot, random.choice(len(ballot.votes), voters, replace=False))
+        yield with_other_contrast(image, random) if altered else image, priors
+
+
+def _examples(atlas: OrganAtlas, member: Member, count: int) -> list[tuple[Array, Array]]:
+    """Rows of features and the true share of the structure, mostly from near the prior's edge."""
+    random = np.random.default_rng(atlas.members.index(member))
+    names, examples = [structure.name for structure in atlas.structures], []
+    for image, priors in _lessons(atlas, member, random):
+        classified = classify(image, priors, atlas.settings)
+        for name, mask in member.masks.items():
+            evidence = gather_evidence(image, priors, classified, name)
+            doubtful = evidence.doubtful()
+            if not len(doubtful):
+                continue
+            expected = evidence.spread[2].take(doubtful).astype(np.float64)
+            chances = 4 * expected * (1 - expected) + 0.15
+            at = np.sort(random.choice(doubtful, count, p=chances / chances.sum()))
+            identity = np.zeros((count, len(names)), np.float16)
+            identity[:, names.index(name)] = 1
+            truth = pasted(mask, evidence.prior.probability.grid).take(at) / np.float32(WHOLE)
+            examples.append((np.hstack([voxel_features(evidence, at).T, identity]), truth))
+    return examples
+
+
+def train_corrector(atlas: OrganAtlas, progress: Progress) -> tuple[Array, ...]:
+    """The layers of the network for an atlas that is otherwise complete."""
+    pupils = _pupils(atlas.members)
+    showing, learning = progress.split(2 * len(pupils), 1)
+    lessons = len(_LESSONS) * sum(len(pupil.masks) for pupil in pupils)
+    count = min(_VOXELS_PER_LESSON, _MOST_VOXELS // lessons)
+    found = showing.map(lambda pupil: _examples(atlas, pupil, count), pupils, "Testing on members")
+    features, truth = map(np.concatenate, zip(*(pair for part in found for pair in part), strict=True))
+    steps = _STEPS_PER_STRUCTURE * int(np.clip(len(atlas.structures), 2, 30))
+    return train(features, truth, steps, learning)

@@ -1,0 +1,135 @@
+"""Registers the atlas's members to a scan, and then each structure on its own as Park does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ctatlas.imaging.descriptors import describe, descriptor_distance
+from ctatlas.imaging.filters import blur
+from ctatlas.imaging.resample import field_of_view, resample
+from ctatlas.jobs.progress import Progress
+from ctatlas.jobs.threads import thread_map
+from ctatlas.model.atlas import Member
+from ctatlas.model.grid import Array, Grid
+from ctatlas.model.transform import Transform
+from ctatlas.model.volume import HuRange, Volume
+from ctatlas.organs.locate import Target
+from ctatlas.registration.dense import COARSE_ROUNDS, register_dense
+from ctatlas.registration.fields import compose, invert, unfolded
+from ctatlas.registration.pyramid import Pyramid
+from ctatlas.registration.rounds import Round
+from ctatlas.registration.similarity import similarity
+
+#: The way through the template has done the work of the first rounds.
+_WHOLE_BODY_ROUNDS = COARSE_ROUNDS[3:]
+#: Spacings are multiples of the structure's finest.
+_STRUCTURE_ROUNDS = (
+    Round(2, 3, symmetric=True),
+    Round(2, 2, symmetric=True),
+    Round(1.5, 1),
+    Round(1, 1),
+)
+#: A structure whose box has more voxels than this is registered in larger voxels.
+_MOST_VOXELS = 400_000
+MARGIN_MM = 16.0
+_MEMBER_MARGIN_MM = 24.0
+_PATCH_SIGMA_VOXELS = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Ballot:
+    """The members' votes on one structure. Arrays are [member, k, j, i] on `grid`."""
+
+    grid: Grid
+    #: The crop of the target's grid that `grid` covers.
+    box: Grid
+    #: The share of each voxel that the member's structure fills, up to `WHOLE`.
+    votes: Array
+    #: How unlike the target the member looks around each voxel.
+    unlikeness: Array
+    #: Where the member's scan reaches.
+    seen: Array
+
+
+@dataclass(frozen=True, eq=False)
+class _Voter:
+    member: Member
+    from_target: Transform
+
+
+def _through_template(target: Target, members: Sequence[Member]) -> list[_Voter]:
+    grid = target.image.grid.rescaled(12)
+    to_template = invert(target.from_template, grid)
+
+    def linked(member: Member) -> _Voter:
+        return _Voter(member, unfolded(compose(to_template, member.from_template, grid)))
+
+    return list(thread_map(linked, members))
+
+
+def _most_alike_first(scan: Pyramid, voters: list[_Voter], hu: HuRange) -> list[_Voter]:
+    def unlikeness(voter: _Voter) -> float:
+        moving = Pyramid(voter.member.image.clipped(hu))
+        found = similarity(scan, moving, voter.from_target, 8)
+        return float(-found.correlation * found.overlap**0.2)
+
+    return [voters[n] for n in np.argsort(list(thread_map(unlikeness, voters)), kind="stable")]
+
+
+def _box(target: Target, name: str, voters: Sequence[_Voter]) -> Volume | None:
+    """The part of the target in which more than a few voters put the structure."""
+    grid = target.image.grid.rescaled(2 * target.image.grid.spacing_mm[0])
+    votes = sum(resample(v.member.masks[name], grid, v.from_target, 0).array for v in voters)
+    likely = Volume(np.asarray(votes > max(0.2 * np.max(votes), 1)), grid).trimmed()
+    return likely and target.image.around(likely.grid.corners_lps(), MARGIN_MM)
+
+
+def _ballot(target: Target, name: str, voters: Sequence[_Voter]) -> Ballot | None:
+    box = _box(target, name, voters)
+    if box is None:
+        return None
+    finest = float(box.grid.spacing_mm[0] * np.clip((box.array.size / _MOST_VOXELS) ** (1 / 3), 1, 1.6))
+    rounds = [replace(search, spacing_mm=search.spacing_mm * finest) for search in _STRUCTURE_ROUNDS]
+    fixed = Pyramid(box)
+    described = fixed.described(finest, 2)
+    grid = described.grid
+
+    def vote(voter: _Voter) -> tuple[Array, Array, Array]:
+        image, mask = voter.member.image, voter.member.masks[name]
+        moving = Pyramid(image.around(mask.grid.corners_lps(), _MEMBER_MARGIN_MM).clipped(target.hu))
+        transform = register_dense(fixed, moving, voter.from_target, rounds)
+        warped = describe(resample(moving.level(finest), grid, transform).array)
+        unlikeness = blur(descriptor_distance(described.array, warped), _PATCH_SIGMA_VOXELS)
+        votes = resample(mask, grid, transform, outside=0).array
+        seen = field_of_view(image.grid, grid, transform) > 0
+        return np.rint(votes).astype(np.uint8), unlikeness, seen
+
+    return Ballot(grid, box.grid, *map(np.stack, zip(*thread_map(vote, voters), strict=True)))
+
+
+def collect_ballots(
+    target: Target, members: Sequence[Member], most_voters: int, progress: Progress
+) -> dict[str, Ballot]:
+    """The votes of the most alike members on each structure that is in the target's view."""
+    names = list(dict.fromkeys(name for member in members for name in member.masks))
+    whole_body, structures = progress.split(1.5, len(names))
+    scan, voters = Pyramid(target.image), _through_template(target, members)
+    if len(voters) > most_voters:
+        voters = _most_alike_first(scan, voters, target.hu)
+    panels = {name: [v for v in voters if name in v.member.masks][:most_voters] for name in names}
+    needed = [voter for voter in voters if any(voter in panel for panel in panels.values())]
+
+    def registered(voter: _Voter) -> _Voter:
+        moving = Pyramid(voter.member.image.clipped(target.hu))
+        return _Voter(voter.member, register_dense(scan, moving, voter.from_target, _WHOLE_BODY_ROUNDS))
+
+    moved = dict(zip(needed, whole_body.map(registered, needed, "Registering members"), strict=True))
+    ballots = structures.map(
+        lambda name: _ballot(target, name, [moved[voter] for voter in panels[name]]),
+        names,
+        "Registering structures",
+    )
+    return {name: ballot for name, ballot in zip(names, ballots, strict=True) if ballot}
