@@ -54,7 +54,7 @@ def _decathlon(folder: Path) -> list[Subject]:
         name = stem(scan) if stem(scan) in labels else stem(scan).removesuffix("_0000")
         if name not in labels:
             raise InputError(
-                f"{scan} has no labels of the same name in labelsTr. Add them, or move the scan out."
+                f"{scan} has no labels of the same name in labelsTr. Add them, or move it out."
             )
         subjects.append(Subject(name, scan, tuple(list_outlines(labels.pop(name), names))))
     for path in labels.values():

@@ -80,7 +80,7 @@ def _only_stack(folder: Path) -> list[_Slice]:
 def _read_pixels(piece: _Slice) -> Array:
     with reading(piece.path):
         image = sitk.ReadImage(str(piece.path), sitk.sitkFloat32, "GDCMImageIO")
-    return np.rint(sitk.GetArrayViewFromImage(image)[0].clip(-32768, 32767)).astype(np.int16)
+    return np.asarray(np.rint(sitk.GetArrayViewFromImage(image)[0].clip(-32768, 32767)), np.int16)
 
 
 def read_series(folder: Path) -> Volume:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import gzip
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 
 from ctatlas.files.atomic import replacing
+from ctatlas.files.packing import unpacked_size
+from ctatlas.jobs.threads import thread_map
 from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Grid, affine_matrix
 from ctatlas.model.volume import Volume
@@ -87,20 +89,10 @@ def open_image(path: Path) -> sitk.ImageFileReader:
     return reader
 
 
-def _check_nifti(path: Path, reader: sitk.ImageFileReader) -> None:
+def _check_nifti(path: Path, reader: sitk.ImageFileReader, found: int) -> None:
     """ITK fills a short NIfTI file up with zeros, and guesses an orientation that is missing."""
     offset, bits = (int(float(reader.GetMetaData(key))) for key in ("vox_offset", "bitpix"))
     expected = offset + math.prod(reader.GetSize()) * bits // 8
-    found = path.stat().st_size
-    if image_ending(path) == ".nii.gz":
-        with path.open("rb") as file:
-            file.seek(-4, 2)
-            # Gzip ends with the length; only a file packed in pieces needs unpacking to tell.
-            if int.from_bytes(file.read(), "little") == expected % 2**32:
-                found = expected
-            else:
-                with gzip.open(path) as unpacked:
-                    found = unpacked.seek(0, 2)
     if found < expected:
         raise InputError(f"{path} is cut short: {found} of {expected} bytes. Copy it again.")
     if reader.GetMetaData("qform_code") == reader.GetMetaData("sform_code") == "0":
@@ -114,9 +106,10 @@ def read_image(path: Path) -> Volume:
     """The file's voxels as they are stored, in its own axis order."""
     reader = open_image(path)
     with reading(path):
-        if image_ending(path).startswith(".nii"):
-            _check_nifti(path, reader)
-        image = reader.Execute()
+        jobs: list[Callable[[], Any]] = [reader.Execute, lambda: unpacked_size(path)]
+        image, size = thread_map(lambda job: job(), jobs)
+    if image_ending(path).startswith(".nii"):
+        _check_nifti(path, reader, size)
     return to_volume(image[:, :, :, 0] if image.GetDimension() == 4 else image)
 
 

@@ -99,15 +99,15 @@ def read_masks(outlines: Iterable[Outline]) -> dict[str, Volume]:
     for path, in_file in by_file.items():
         labels = _read_values(path)
         if labels.array.ndim == 3:
-            labels = labels.trimmed(2) or labels
+            labels = labels.trimmed() or labels
         for outline in in_file:
-            if mask := Volume(_mask(labels, outline), labels.grid).trimmed(2):
+            if mask := Volume(_mask(labels, outline), labels.grid).trimmed():
                 if outline.name in masks:
                     raise InputError(
                         f"{path} labels {outline.name} a second time for one scan. "
                         "Rename or remove one of the two."
                     )
-                masks[outline.name] = mask
+                masks[outline.name] = mask.bordered(2)
     return masks
 
 

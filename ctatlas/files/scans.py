@@ -58,9 +58,10 @@ def read_scan(path: str | Path) -> Volume:
 def _scans_under(folder: Path) -> list[Path]:
     found = [folder] if holds_dicom(folder) else []
     for path in visible(folder):
-        if path.is_dir():
+        # TotalSegmentator keeps a scan's masks in a folder of this name.
+        if path.is_dir() and path.name != "segmentations":
             found += _scans_under(path)
-        elif image_ending(path) not in ("", ".seg.nrrd"):
+        elif image_ending(path) not in ("", ".seg.nrrd") and path.is_file():
             found.append(path)
     return found
 

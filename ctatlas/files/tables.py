@@ -37,7 +37,9 @@ def read_table(
         except csv.Error as error:
             raise InputError(f"{path} is not a table ({error}). Save it as CSV.") from error
         for n, (_, cells) in enumerate(rows):
-            header = [column_of.get(" ".join(c.casefold().replace("_", " ").split())) for c in cells]
+            header = [
+                column_of.get(" ".join(c.casefold().replace("_", " ").split())) for c in cells
+            ]
             if not all(column in header for column in required):
                 continue
             if twice := [column for column in columns if header.count(column) > 1]:

@@ -26,7 +26,9 @@ def _extended(field: Volume, cover: Grid) -> Volume:
     before = np.maximum(np.ceil(-reached.min(axis=0)), 0).astype(int)[::-1] + 1
     after = np.maximum(np.ceil(reached.max(axis=0)) - field.grid.size + 1, 0).astype(int)[::-1] + 1
     array = np.pad(field.array, [*zip(before, after, strict=True), (0, 0)], mode="edge")
-    window = tuple(slice(-a, n + b) for a, n, b in zip(before, field.grid.shape, after, strict=True))
+    window = tuple(
+        slice(-a, n + b) for a, n, b in zip(before, field.grid.shape, after, strict=True)
+    )
     return Volume(array.astype(np.float64), field.grid.cropped(window))
 
 

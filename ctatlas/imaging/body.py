@@ -20,7 +20,11 @@ def body(scan: Volume, spacing_mm: float, hu: HuRange) -> Volume:
     volume = isotropic(scan, spacing_mm, hu)
     matter = volume.array > max(hu[0] + 5, -500)
     per_row = matter.sum(axis=2, dtype=np.int32)
-    counts = per_row.sum(axis=1), per_row.sum(axis=0), matter.sum(axis=0, dtype=np.int32).sum(axis=0)
+    counts = (
+        per_row.sum(axis=1),
+        per_row.sum(axis=0),
+        matter.sum(axis=0, dtype=np.int32).sum(axis=0),
+    )
     window = []
     for count, margin_mm in zip(counts, (0, _MARGIN_MM, _MARGIN_MM), strict=True):
         filled = np.flatnonzero(count * spacing_mm**2 >= _LEAST_AREA_MM2)

@@ -18,7 +18,12 @@ CHANNELS = 16
 _BORDER = 4
 
 #: Lowest HU, highest HU and the byte value of the highest.
-_WINDOWS = ((-900.0, -200.0, 200.0), (-125.0, 25.0, 255.0), (0.0, 200.0, 255.0), (150.0, 400.0, 200.0))
+_WINDOWS = (
+    (-900.0, -200.0, 200.0),
+    (-125.0, 25.0, 255.0),
+    (0.0, 200.0, 255.0),
+    (150.0, 400.0, 200.0),
+)
 #: The byte value of a perfectly self-similar direction.
 _LIKENESS_TOP = 128.0
 #: Differences well below this are noise, not structure.
@@ -50,7 +55,9 @@ def _describe_slices(start: int, stop: int, image: Array, out: Array) -> None:
                 above = load(image, here + plane) - load(image, here + plane + step)
                 store(squares, at, below * below + level * level + above * above)
             for at in range(0, plane - 2, WIDTH):
-                store(squares, at, load(squares, at) + load(squares, at + 1) + load(squares, at + 2))
+                store(
+                    squares, at, load(squares, at) + load(squares, at + 1) + load(squares, at + 2)
+                )
             for at in range(0, plane - 2 * row, WIDTH):
                 box = load(squares, at) + load(squares, at + row) + load(squares, at + 2 * row)
                 store(patches, (z % 3 * 6 + diagonal) * length + at + row + 1, box)

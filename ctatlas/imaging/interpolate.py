@@ -36,7 +36,7 @@ def between(position: float, length: int) -> tuple[np.uint64, np.uint64, float]:
     clamped = min(max(np.float32(0), np.float32(position)), np.float32(length - 1))
     first = np.int32(clamped)
     share = clamped - np.float32(first)
-    return np.uint64(first), np.uint64(min(first + 1, length - 1)), share  # type: ignore[return-value]
+    return np.uint64(first), np.uint64(min(first + 1, length - 1)), share  # type: ignore[return-value, arg-type]
 
 
 @inlined
@@ -59,4 +59,8 @@ def interpolated(array: Array, index: Point, component: int) -> float:
 
 @inlined
 def vector_at(field: Array, index: Point) -> Point:
-    return interpolated(field, index, 0), interpolated(field, index, 1), interpolated(field, index, 2)
+    return (
+        interpolated(field, index, 0),
+        interpolated(field, index, 1),
+        interpolated(field, index, 2),
+    )

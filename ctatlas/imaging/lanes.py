@@ -151,8 +151,12 @@ def absolute_difference(_typing: Any, first: Any, second: Any) -> Any:
             return _shuffle(builder, halves[0], halves[1], list(range(4 * WIDTH)))
 
         a, b = joined(values[0]), joined(values[1])
-        size = builder.sub(_call(builder, "umax", a.type, a, b), _call(builder, "umin", a.type, a, b))
+        size = builder.sub(
+            _call(builder, "umax", a.type, a, b), _call(builder, "umin", a.type, a, b)
+        )
         wide = builder.zext(size, ir.VectorType(ir.IntType(16), 4 * WIDTH))
-        return builder.zext(_call(builder, "vector.reduce.add", ir.IntType(16), wide), ir.IntType(32))
+        return builder.zext(
+            _call(builder, "vector.reduce.add", ir.IntType(16), wide), ir.IntType(32)
+        )
 
     return types.int32(first, second), generate

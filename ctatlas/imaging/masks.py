@@ -48,7 +48,7 @@ def points_in(mask: Volume, most: int = 3000) -> Array:
 
 
 def winners(log_odds: Mapping[int, Volume], grid: Grid) -> Array:
-    """A label map from crops of `grid`: the value with the best odds, or 0 if none is above even."""
+    """A label map from crops of `grid`: the value with the best odds, or 0 if none is likely."""
     labels = np.zeros(grid.shape, np.min_scalar_type(max(log_odds, default=0)))
     for value, odds in log_odds.items():
         here = labels[window_of(odds, grid)]

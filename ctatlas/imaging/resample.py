@@ -42,7 +42,9 @@ def _warp_slices(
         for y in range(out.shape[1]):
             first, j, k = mapped(to_field, 0, y, z)
             last = first + to_field[0, 0] * (out.shape[2] - 1)
-            for i in range(between(first, len(line))[0], between(last, len(line))[1] + np.uint64(1)):
+            for i in range(
+                between(first, len(line))[0], between(last, len(line))[1] + np.uint64(1)
+            ):
                 line[i, 0], line[i, 1], line[i, 2] = vector_at(field, (i, j, k))
             for x in range(out.shape[2]):
                 row[0, x], row[1, x], row[2, x] = mapped(to_source, x, y, z)

@@ -10,7 +10,6 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -43,15 +42,6 @@ def thread_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
     if threads == 1 or len(tasks) == 1:
         return map(function, tasks)
     return _pool(threads, os.getpid()).map(function, tasks)
-
-
-@contextmanager
-def serial_algebra() -> Iterator[None]:
-    """Keep BLAS to one thread. Its own would compete with ours, and change the rounding."""
-    from threadpoolctl import threadpool_limits  # noqa: PLC0415 - Slicer does not bundle it
-
-    with threadpool_limits(1, user_api="blas"):
-        yield
 
 
 def run_split(kernel: Callable[..., None], count: int, *arguments: Any) -> None:

@@ -28,6 +28,9 @@ class Member:
     masks: Mapping[str, Volume]
     from_template: Transform = field(default_factory=Transform)
 
+    def volume_ml(self, name: str) -> float:
+        return int(self.masks[name].array.sum()) / WHOLE * self.image.grid.voxel_ml
+
 
 @dataclass(frozen=True, eq=False)
 class OrganAtlas:
@@ -44,3 +47,5 @@ class OrganAtlas:
     reference_key: str
     #: The learned correction, if any: each layer as [inputs + 1, outputs], with the bias last.
     corrector: tuple[Array, ...] = ()
+    #: Whether the members are phantoms, so that it must not be used on a patient.
+    simulated: bool = False

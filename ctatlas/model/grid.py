@@ -104,7 +104,7 @@ class Grid:
         """Which points lie inside a voxel."""
         index = self.to_index(points_lps)
         inside = (index >= -0.5) & (index <= np.array(self.size) - 0.5)
-        return inside[..., 0] & inside[..., 1] & inside[..., 2]
+        return np.asarray(inside[..., 0] & inside[..., 1] & inside[..., 2])
 
     def matches(self, other: Grid) -> bool:
         """Whether both have the same voxels, up to the rounding of file headers."""

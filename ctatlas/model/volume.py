@@ -33,16 +33,21 @@ class Volume:
 
     def trimmed(self, margin_voxels: int = 0) -> Volume | None:
         """The part that holds all non-zero voxels and a margin, or None if there are none."""
-        plane = self.array.any(axis=0)
+        plane = np.asarray(self.array.any(axis=0))
         if not plane.any():
             return None
         used = self.array.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0)
         window = []
         for line in used:
             first, last = np.flatnonzero(line)[[0, -1]].tolist()
-            stop = min(last + 1 + margin_voxels, len(line))
+            stop = min(last + 1 + margin_voxels, line.size)
             window.append(slice(max(first - margin_voxels, 0), stop))
         return self.cropped(tuple(window))
+
+    def bordered(self, voxels: int) -> Volume:
+        """The volume with zeros around it."""
+        window = tuple(slice(-voxels, count + voxels) for count in self.grid.shape)
+        return Volume(np.pad(self.array, voxels), self.grid.cropped(window))
 
     def clipped(self, hu: HuRange) -> Volume:
         return Volume(np.clip(self.array, *np.array(hu, self.array.dtype)), self.grid)

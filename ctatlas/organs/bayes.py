@@ -82,7 +82,9 @@ def iterated_conditional_modes(
     return list(smoothed.values())
 
 
-def classify(image: Volume, priors: Mapping[str, Prior], settings: OrganSettings) -> dict[str, Volume]:
+def classify(
+    image: Volume, priors: Mapping[str, Prior], settings: OrganSettings
+) -> dict[str, Volume]:
     """Each structure's log odds against "none of the above", on the grid of its prior."""
     if not priors:
         return {}

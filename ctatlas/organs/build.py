@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.jobs.threads import serial_algebra, thread_map
+from ctatlas.jobs.threads import thread_map
 from ctatlas.model.atlas import OrganAtlas
 from ctatlas.model.cohort import Cohort
 from ctatlas.model.settings import DEFAULTS, OrganSettings

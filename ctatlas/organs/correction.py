@@ -52,7 +52,7 @@ def without_strays(log_odds: Array, agreement: Array) -> Array:
     support = np.bincount(pieces[inside], agreement[inside])
     kept = support > 0.5 * np.bincount(pieces[inside])
     kept &= support > 0.01 * support.max()
-    kept[[0, support.argmax()]] = True
+    kept[0] = kept[support.argmax()] = True
     return np.where(kept[pieces], log_odds, np.float32(-1))
 
 
@@ -73,9 +73,13 @@ def correct(
         learned = predict(layers, voxel_features(evidence, at).T).clip(-SURE, SURE)
         expected = probability.array.take(at)
         odds = np.full(probability.grid.shape, -SURE, np.float32)
-        odds.put(at, learned + _PRIOR_SHARE * (np.log((expected + 0.02) / (1.02 - expected)) - learned))
+        odds.put(
+            at, learned + _PRIOR_SHARE * (np.log((expected + 0.02) / (1.02 - expected)) - learned)
+        )
         smooth = blur(odds, _SMOOTHING_VOXELS)
         return Volume(without_strays(smooth, evidence.prior.agreement), probability.grid)
 
     largest_first = sorted(priors, key=lambda name: -priors[name].agreement.size)
-    return dict(zip(largest_first, progress.map(corrected, largest_first, "Classifying"), strict=True))
+    return dict(
+        zip(largest_first, progress.map(corrected, largest_first, "Classifying"), strict=True)
+    )

@@ -97,7 +97,9 @@ def _intensity_features(evidence: Evidence, tissue: _Tissue, at: Array) -> Itera
 def _tissue_features(evidence: Evidence, tissue: _Tissue, at: Array) -> Iterator[Array]:
     around = (evidence.prior.probability.array < 0.04) & (evidence.spread[4] > 0.005)
     rest = Histogram.fitted(tissue.smooth[around], *tissue.window)
-    ratio = np.clip(tissue.model.log_density(tissue.smooth) - rest.log_density(tissue.smooth), -4, 4)
+    ratio = np.clip(
+        tissue.model.log_density(tissue.smooth) - rest.log_density(tissue.smooth), -4, 4
+    )
     yield ratio.take(at) / 3
     for sigma in (1, 2, 4):
         yield blur(tissue.likeness, sigma).take(at)
@@ -110,7 +112,9 @@ def _edge_features(evidence: Evidence, tissue: _Tissue, at: Array) -> Iterator[A
     """Edges, and the image along the line across the prior's own edge."""
     yield np.tanh(tissue.edges.take(at) / 50)
     yield np.tanh(blur(tissue.edges, 1.5).take(at) / (4 * tissue.usual_edge))
-    inward = np.array([part.take(at) for part in np.gradient(evidence.spread[2] + evidence.spread[4])])
+    inward = np.array(
+        [part.take(at) for part in np.gradient(evidence.spread[2] + evidence.spread[4])]
+    )
     inward /= np.linalg.norm(inward, axis=0) + 2e-3
     yield np.tanh(sum(g.take(at) * n for g, n in zip(tissue.gradient, inward, strict=True)) / 40)
     image = Volume(tissue.smooth, Grid(tissue.smooth.shape[::-1], np.eye(4)))
@@ -125,7 +129,9 @@ def _path_features(evidence: Evidence, tissue: _Tissue, at: Array) -> Iterator[A
     inside = (evidence.spread[1] >= 0.9 * evidence.spread[1].max()) & (tissue.likeness > 0.5)
     outside = (evidence.spread[2] < 0.02) | (evidence.rivals > 0.9)
     for toll in (np.square(tissue.edges / (3 * tissue.usual_edge)), 2 * (1 - tissue.likeness)):
-        inward, outward = (geodesic_distance(seeds, toll + 0.05).take(at) for seeds in (inside, outside))
+        inward, outward = (
+            geodesic_distance(seeds, toll + 0.05).take(at) for seeds in (inside, outside)
+        )
         yield np.log1p(np.minimum(inward, 50))
         yield np.log1p(np.minimum(outward, 50))
         yield outward / (inward + outward + 0.01)

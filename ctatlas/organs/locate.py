@@ -19,7 +19,19 @@ from ctatlas.registration.pyramid import Pyramid
 from ctatlas.registration.similarity import similarity
 from ctatlas.registration.start import find_start
 
-_LEAST_CORRELATION = 0.0
+#: The template correlates at 0.65 or more with scans of its region, and below this with others.
+_LEAST_CORRELATION = 0.57
+#: Phantoms match each other far better than they match a patient.
+_LEAST_PHANTOM_CORRELATION = 0.78
+
+OTHER_REGION = (
+    "The scan does not show the atlas's region. Check that it is a CT of the same part of the "
+    "body, in Hounsfield units."
+)
+_NOT_A_PHANTOM = (
+    "The atlas was built from the demo's phantoms and cannot segment a real scan. Build one from "
+    "a few labelled scans with `ctatlas organs build`; the README shows three quick ways."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +53,10 @@ def locate(atlas: OrganAtlas, scan: Volume) -> Target:
     expected = np.concatenate([points_in(p) for p in atlas.probabilities.values()])
     placed = map_points(start, expected)
     in_view = placed[image.grid.contains(placed)]
-    correlation = 0.0
     if len(in_view):
         part = Pyramid(region(image, in_view))
         transform = register_template(template, part, start)
-        correlation = similarity(template, part, transform, 6).correlation
-    print("CORR", correlation, np.linalg.svd(start.affine[:3,:3])[1].round(2), len(in_view) / len(placed))
-    if correlation <= _LEAST_CORRELATION:
-        raise InputError("mismatch")
-    return Target(part.scan, transform, hu)
+        least = _LEAST_PHANTOM_CORRELATION if atlas.simulated else _LEAST_CORRELATION
+        if similarity(template, part, transform, 6).correlation >= least:
+            return Target(part.scan, transform, hu)
+    raise InputError(_NOT_A_PHANTOM if atlas.simulated else OTHER_REGION)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,8 @@ from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array
 from ctatlas.model.volume import HuRange, Volume, hu_range
 
+_LOG = logging.getLogger(__name__)
+
 #: How much of the body above and below the structures is kept, to register by.
 _CONTEXT_MM = 50.0
 _SHORTEST_REGION_MM = 220.0
@@ -30,6 +33,11 @@ class Candidate:
     subject: Subject
     member: Member
     hu: HuRange
+
+
+def member_key(position: int) -> str:
+    """The key of the subject at a position in its cohort."""
+    return f"m{position + 1:03}"
 
 
 def region(image: Volume, structures_lps: Array) -> Volume:
@@ -65,7 +73,7 @@ def _read_candidate(subject: Subject, key: str, spacing_mm: float) -> Candidate 
 def read_candidates(cohort: Cohort, spacing_mm: float, progress: Progress) -> list[Candidate]:
     """Read every subject in which at least one structure is labelled."""
     read = progress.map(
-        lambda n: _read_candidate(cohort.subjects[n], f"m{n + 1:03}", spacing_mm),
+        lambda n: _read_candidate(cohort.subjects[n], member_key(n), spacing_mm),
         range(len(cohort.subjects)),
         "Reading scans",
     )
@@ -75,6 +83,12 @@ def read_candidates(cohort: Cohort, spacing_mm: float, progress: Progress) -> li
             f"{cohort.subjects[0].outlines[0].path} and all other label files are empty for "
             f"{', '.join(s.name for s in cohort.structures)}. Check the label values and names."
         )
+    for subject, candidate in zip(cohort.subjects, read, strict=True):
+        if candidate is None:
+            _LOG.warning("Left out %s: none of the structures is labelled in it.", subject.name)
+    for structure in cohort.structures:
+        if not any(structure.name in candidate.member.masks for candidate in candidates):
+            _LOG.warning("Left out %s: it is empty in every subject.", structure.name)
     seen: dict[bytes, Subject] = {}
     for candidate in candidates:
         digest = hashlib.sha256(candidate.member.image.array.data).digest()

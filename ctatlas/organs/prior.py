@@ -39,7 +39,9 @@ def fuse(ballot: Ballot, voters: Array | slice = slice(None)) -> Prior:
     unlikeness = ballot.unlikeness[voters]
     least = unlikeness.min(axis=0) + _UNLIKENESS_FLOOR
     weighted, weights, plain, count = np.zeros((4, *ballot.grid.shape), np.float32)
-    for votes, unlike, seen in zip(ballot.votes[voters], unlikeness, ballot.seen[voters], strict=True):
+    for votes, unlike, seen in zip(
+        ballot.votes[voters], unlikeness, ballot.seen[voters], strict=True
+    ):
         presence = seen + np.float32(_UNSEEN_WEIGHT)
         ratio = least / (unlike + _UNLIKENESS_FLOOR)
         weight = presence * ratio * np.square(np.square(ratio))

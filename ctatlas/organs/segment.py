@@ -6,16 +6,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.imaging.masks import regridded, window_of, winners
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.jobs.threads import serial_algebra
 from ctatlas.model.atlas import OrganAtlas
+from ctatlas.model.errors import InputError
 from ctatlas.model.segmentation import Measurement, Segmentation
 from ctatlas.model.structure import Structure
 from ctatlas.model.volume import Volume
 from ctatlas.organs.bayes import classify
 from ctatlas.organs.correction import SURE, correct
-from ctatlas.organs.locate import locate
+from ctatlas.organs.locate import OTHER_REGION, locate
 from ctatlas.organs.network import sigmoid
 from ctatlas.organs.prior import PRIORS
 
@@ -32,6 +33,8 @@ def segment(atlas: OrganAtlas, scan: Volume, progress: Progress = SILENT) -> Seg
         log_odds = correct(atlas, target.image, priors, log_odds, classifying)
     log_odds = {name: odds.clipped((-SURE, SURE)) for name, odds in log_odds.items()}
     result = _on_grid(scan, atlas.structures, log_odds)
+    if not any(found.volume_ml for found in result.measurements):
+        raise InputError(OTHER_REGION)
     finishing.report(1, "Measuring")
     return result
 
@@ -51,7 +54,9 @@ def _on_grid(
     return Segmentation(labels, tuple(measurements), log_odds)
 
 
-def _measured(structure: Structure, scan: Volume, labels: Volume, box: Volume | None) -> Measurement:
+def _measured(
+    structure: Structure, scan: Volume, labels: Volume, box: Volume | None
+) -> Measurement:
     window = window_of(box, scan.grid) if box else (slice(0, 0),) * 3
     inside = labels.array[window] == structure.value
     hu = scan.array[window][inside]

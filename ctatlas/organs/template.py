@@ -79,7 +79,8 @@ def _unbiased(members: Sequence[Member], grid: Grid) -> list[Member]:
     mean_grid = Grid.spanning(mean, _FIELD_SPACING_MM)
     back = invert(to_mean, mean_grid)
     return [
-        replace(m, from_template=unfolded(compose(back, m.from_template, mean_grid))) for m in members
+        replace(m, from_template=unfolded(compose(back, m.from_template, mean_grid)))
+        for m in members
     ]
 
 

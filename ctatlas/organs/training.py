@@ -120,6 +120,8 @@ def train_corrector(atlas: OrganAtlas, progress: Progress) -> tuple[Array, ...]:
     lessons = len(_LESSONS) * sum(len(pupil.masks) for pupil in pupils)
     count = min(_VOXELS_PER_LESSON, _MOST_VOXELS // lessons)
     found = showing.map(lambda pupil: _examples(atlas, pupil, count), pupils, "Testing on members")
-    features, truth = map(np.concatenate, zip(*(pair for part in found for pair in part), strict=True))
+    features, truth = map(
+        np.concatenate, zip(*(pair for part in found for pair in part), strict=True)
+    )
     steps = _STEPS_PER_STRUCTURE * int(np.clip(len(atlas.structures), 2, 30))
     return train(features, truth, steps, learning)

@@ -91,15 +91,21 @@ def _ballot(target: Target, name: str, voters: Sequence[_Voter]) -> Ballot | Non
     box = _box(target, name, voters)
     if box is None:
         return None
-    finest = float(box.grid.spacing_mm[0] * np.clip((box.array.size / _MOST_VOXELS) ** (1 / 3), 1, 1.6))
-    rounds = [replace(search, spacing_mm=search.spacing_mm * finest) for search in _STRUCTURE_ROUNDS]
+    finest = float(
+        box.grid.spacing_mm[0] * np.clip((box.array.size / _MOST_VOXELS) ** (1 / 3), 1, 1.6)
+    )
+    rounds = [
+        replace(search, spacing_mm=search.spacing_mm * finest) for search in _STRUCTURE_ROUNDS
+    ]
     fixed = Pyramid(box)
     described = fixed.described(finest, 2)
     grid = described.grid
 
     def vote(voter: _Voter) -> tuple[Array, Array, Array]:
         image, mask = voter.member.image, voter.member.masks[name]
-        moving = Pyramid(image.around(mask.grid.corners_lps(), _MEMBER_MARGIN_MM).clipped(target.hu))
+        moving = Pyramid(
+            image.around(mask.grid.corners_lps(), _MEMBER_MARGIN_MM).clipped(target.hu)
+        )
         transform = register_dense(fixed, moving, voter.from_target, rounds)
         warped = describe(resample(moving.level(finest), grid, transform).array)
         unlikeness = blur(descriptor_distance(described.array, warped), _PATCH_SIGMA_VOXELS)
@@ -124,9 +130,13 @@ def collect_ballots(
 
     def registered(voter: _Voter) -> _Voter:
         moving = Pyramid(voter.member.image.clipped(target.hu))
-        return _Voter(voter.member, register_dense(scan, moving, voter.from_target, _WHOLE_BODY_ROUNDS))
+        return _Voter(
+            voter.member, register_dense(scan, moving, voter.from_target, _WHOLE_BODY_ROUNDS)
+        )
 
-    moved = dict(zip(needed, whole_body.map(registered, needed, "Registering members"), strict=True))
+    moved = dict(
+        zip(needed, whole_body.map(registered, needed, "Registering members"), strict=True)
+    )
     ballots = structures.map(
         lambda name: _ballot(target, name, [moved[voter] for voter in panels[name]]),
         names,

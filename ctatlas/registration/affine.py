@@ -20,6 +20,9 @@ TISSUE_HU = -100.0
 _RIGID_BELOW_MM = 12.0
 #: A match this far from the fit counts half.
 _OUTLIER_MM = 12.0
+#: A fit that shrinks the scan more than this has collapsed.
+_LEAST_VOLUME_RATIO = 0.05
+_MOST_REPEATS = 3
 
 
 def nearest_rotation(linear: Array) -> Array:
@@ -48,17 +51,27 @@ def fit_affine(fixed_lps: Array, moving_lps: Array, start: Array) -> Array:
     return matrix
 
 
+def _refitted(fixed: Pyramid, moving: Pyramid, matrix: Array, search: Round) -> tuple[Array, float]:
+    """The matrix after one round, and how far that moves the tissue on average, in millimetres."""
+    matches = match_blocks(fixed, moving, Transform(matrix), search)
+    used = matches.seen & (sample(fixed.level(search.spacing_mm), matches.centres_lps) > TISSUE_HU)
+    if not used.any():
+        return matrix, 0
+    centres = matches.centres_lps[used]
+    fitted = fit_affine(centres, apply_affine(matrix, centres + matches.steps_mm[used]), matrix)
+    if np.linalg.det(fitted) < _LEAST_VOLUME_RATIO:
+        return matrix, 0
+    return fitted, float(np.linalg.norm(apply_affine(fitted - matrix, centres), axis=1).mean())
+
+
 def register_affine(
     fixed: Pyramid, moving: Pyramid, start: Transform, rounds: Sequence[Round] = AFFINE_ROUNDS
 ) -> Transform:
-    """Improve the affine part of `start`."""
+    """Improve the affine part of `start`. A round is repeated while it still moves the scan."""
     matrix = start.affine
     for search in rounds:
-        matches = match_blocks(fixed, moving, Transform(matrix), search)
-        tissue = sample(fixed.level(search.spacing_mm), matches.centres_lps) > TISSUE_HU
-        used = matches.seen & tissue
-        if used.any():
-            centres = matches.centres_lps[used]
-            fitted = fit_affine(centres, apply_affine(matrix, centres + matches.steps_mm[used]), matrix)
-            matrix = fitted if np.linalg.det(fitted) > 0.05 else matrix
+        for _ in range(_MOST_REPEATS):
+            matrix, moved_mm = _refitted(fixed, moving, matrix, search)
+            if moved_mm < search.spacing_mm / 4:
+                break
     return Transform(matrix)

@@ -34,14 +34,14 @@ def _advanced(fixed: Pyramid, moving: Pyramid, transform: Transform, search: Rou
     shift = matches.steps_mm
     if transform.displacement:
         shift = shift + sample(transform.displacement, matches.centres_lps + shift)
-    return unfolded(Transform(transform.affine, Volume(shift, matches.grid)))
+    return unfolded(Transform(transform.affine, Volume(shift, matches.grid)), throughout=False)
 
 
 def _reconciled(forward: Transform, backward: Transform, grid: Grid) -> Transform:
     """The mean of one direction and the inverse of the other."""
     points = grid.points_lps()
     middle = (map_points(forward, points) + unmap_points(backward, points, _INVERSE_ROUNDS)) / 2
-    return unfolded(through_points(grid, middle, forward.affine))
+    return unfolded(through_points(grid, middle, forward.affine), throughout=False)
 
 
 def register_dense(
@@ -64,4 +64,4 @@ def register_dense(
         back = _advanced(moving, fixed, backward, search)
         forward = _reconciled(there, back, fixed_blocks)
         backward = _reconciled(back, there, moving_blocks)
-    return forward
+    return unfolded(forward)

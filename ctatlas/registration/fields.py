@@ -103,16 +103,18 @@ def invert(transform: Transform, moving_grid: Grid) -> Transform:
 def _edge(shift: Array, start: tuple[int, int, int], end: tuple[int, int, int]) -> Point:
     """The edge between two [k, j, i] corners of a cell, once they have moved."""
     (k0, j0, i0), (k1, j1, i1) = start, end
+    near = shift[np.uint64(k0), np.uint64(j0), np.uint64(i0)]
+    far = shift[np.uint64(k1), np.uint64(j1), np.uint64(i1)]
     return (
-        shift[k1, j1, i1, 0] - shift[k0, j0, i0, 0] + np.float32(i1 - i0),
-        shift[k1, j1, i1, 1] - shift[k0, j0, i0, 1] + np.float32(j1 - j0),
-        shift[k1, j1, i1, 2] - shift[k0, j0, i0, 2] + np.float32(k1 - k0),
+        far[0] - near[0] + np.float32(i1 - i0),
+        far[1] - near[1] + np.float32(j1 - j0),
+        far[2] - near[2] + np.float32(k1 - k0),
     )
 
 
 @inlined
-def _least_jacobian(shift: Array, k: int, j: int, i: int) -> float:
-    """The least determinant among the eight corners of a cell. `shift` is in cells."""
+def _squeezed_at_corner(shift: Array, k: int, j: int, i: int) -> bool:
+    """Whether the determinant is below `LEAST_JACOBIAN` at any of a cell's corners."""
     least = np.inf
     for z in range(k, k + 2):
         for y in range(j, j + 2):
@@ -121,15 +123,38 @@ def _least_jacobian(shift: Array, k: int, j: int, i: int) -> float:
                 b = _edge(shift, (z, j, x), (z, j + 1, x))
                 c = _edge(shift, (k, y, x), (k + 1, y, x))
                 least = min(least, _determinant(a, b, c))
-    return least
+    return least < LEAST_JACOBIAN
+
+
+@inlined
+def _may_fold_inside(shift: Array, k: int, j: int, i: int, sums: Array) -> bool:
+    """In a cell the determinant is quadratic along each axis. It is positive throughout if its 27
+    Bernstein coefficients are, and each of those is a mean of determinants of three edges."""
+    for n in range(27):
+        sums[n] = 0
+    for first in range(4):
+        az, ay = first >> 1, first & 1
+        a = _edge(shift, (k + az, j + ay, i), (k + az, j + ay, i + 1))
+        for second in range(4):
+            bz, bx = second >> 1, second & 1
+            b = _edge(shift, (k + bz, j, i + bx), (k + bz, j + 1, i + bx))
+            for third in range(4):
+                cy, cx = third >> 1, third & 1
+                c = _edge(shift, (k, j + cy, i + cx), (k + 1, j + cy, i + cx))
+                sums[9 * (az + bz) + 3 * (ay + cy) + bx + cx] += _determinant(a, b, c)
+    least = sums[0]
+    for n in range(27):
+        least = min(least, sums[n])
+    return bool(least <= 0)
 
 
 @kernel
-def _relax_folds(shift: Array, sweeps: int) -> bool:
+def _relax_folds(shift: Array, sweeps: int, throughout: bool) -> bool:
     """Pull the corners of squeezed cells towards their mean; True once none is left."""
     depth, rows, columns, _ = shift.shape
     # Offset by one, so that marking a cell's neighbours needs no test for the edge.
     suspect = np.ones((depth + 1, rows + 1, columns + 1), np.bool_)
+    sums = np.empty(27, np.float32)
     for _ in range(sweeps):
         clean = True
         for k in range(depth - 1):
@@ -138,7 +163,10 @@ def _relax_folds(shift: Array, sweeps: int) -> bool:
                     if not suspect[k + 1, j + 1, i + 1]:
                         continue
                     suspect[k + 1, j + 1, i + 1] = False
-                    if _least_jacobian(shift, k, j, i) >= LEAST_JACOBIAN:
+                    if not (
+                        _squeezed_at_corner(shift, k, j, i)
+                        or (throughout and _may_fold_inside(shift, k, j, i, sums))
+                    ):
                         continue
                     clean = False
                     for n in range(27):
@@ -155,13 +183,16 @@ def _relax_folds(shift: Array, sweeps: int) -> bool:
     return False
 
 
-def unfolded(transform: Transform) -> Transform:
-    """The transform, smoothed just where it would squeeze space below `LEAST_JACOBIAN`."""
+def unfolded(transform: Transform, *, throughout: bool = True) -> Transform:
+    """The transform, smoothed just where it would squeeze space below `LEAST_JACOBIAN`.
+
+    `throughout` also proves that nothing folds between the points of its grid, which takes longer.
+    """
     field = transform.displacement
     if field is None:
         return transform
     shift = _in_cells(field)
-    while not _relax_folds(shift, 200):
+    while not _relax_folds(shift, 200, throughout):
         shift *= np.float32(0.95)
     shift_mm = turn_vectors(field.grid.axes_mm.astype(np.float32), shift)
     return Transform(transform.affine, Volume(shift_mm, field.grid))

@@ -191,7 +191,11 @@ def _weigh_candidates(
             y = y + weight * load(shifts, count + n)
             z = z + weight * load(shifts, 2 * count + n)
         norm = total(weights)
-        out[block, 0], out[block, 1], out[block, 2] = total(x) / norm, total(y) / norm, total(z) / norm
+        out[block, 0], out[block, 1], out[block, 2] = (
+            total(x) / norm,
+            total(y) / norm,
+            total(z) / norm,
+        )
 
 
 def soft_minimum(costs: Array, radius: int, softness: float) -> Array:

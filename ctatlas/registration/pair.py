@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
+from ctatlas.files.atomic import check_output
+from ctatlas.files.scans import read_scan
+from ctatlas.files.transforms import check_transform_name, write_transform
+from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.imaging.body import body
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.jobs.threads import serial_algebra, thread_map
+from ctatlas.jobs.threads import thread_map
 from ctatlas.model.errors import InputError
 from ctatlas.model.settings import REGISTRATION_METHODS
 from ctatlas.model.transform import Transform
@@ -34,3 +40,19 @@ def register(
     if method == "affine":
         return affine
     return register_dense(target, source, affine, DENSE_ROUNDS, deforming)
+
+
+def register_files(
+    fixed: str | Path,
+    moving: str | Path,
+    out: str | Path,
+    method: str = "dense",
+    progress: Progress = SILENT,
+) -> Transform:
+    """Register two scan files or DICOM folders, and write the transform as an ITK `.h5` file."""
+    check_transform_name(Path(out))
+    check_output(Path(out))
+    target, source = thread_map(read_scan, (fixed, moving))
+    transform = register(target, source, method, progress)
+    write_transform(transform, target.grid, out)
+    return transform

@@ -89,7 +89,8 @@ def _likely_shifts(fixed: Pyramid, moving: Pyramid, pose: Array, count: int) -> 
     box = Grid.spanning(corners, 1)
     turned = Grid(box.size, turn @ box.index_to_lps)
     scores = _correlations(target.array, resample(source, turned).array)
-    levels, shifts = scores.max(axis=(1, 2)), []
+    levels = scores.max(axis=(1, 2))
+    shifts: list[Transform] = []
     while len(shifts) < count and np.isfinite(levels.max()):
         k = int(levels.argmax())
         j, i = np.unravel_index(scores[k].argmax(), scores[k].shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -28,11 +28,19 @@ class Score:
     found_ml: float
 
 
+def mean_score(scores: list[Score]) -> Score:
+    """Distances are averaged over the scans in which the structure was found."""
+    columns = np.ma.masked_invalid([astuple(score) for score in scores])
+    return Score(*columns.mean(axis=0).filled(np.nan).tolist())
+
+
 def _faces(mask: Volume) -> tuple[Array, Array]:
     """The centres and areas of the voxel faces between inside and outside."""
     centres, areas = [], []
     for axis in range(3):
-        index = np.argwhere(np.diff(mask.array, axis=2 - axis, prepend=False, append=False))[:, ::-1]
+        index = np.argwhere(np.diff(mask.array, axis=2 - axis, prepend=False, append=False))[
+            :, ::-1
+        ]
         centres.append(mask.grid.to_lps(index - np.eye(3)[axis] / 2))
         area = np.linalg.norm(np.cross(*np.delete(mask.grid.axes_mm.T, axis, axis=0)))
         areas.append(np.full(len(index), area))
@@ -45,7 +53,9 @@ def _surface_distances(first: Volume, second: Volume) -> tuple[float, float]:
     for (points, areas), (other, _) in (surfaces, surfaces[::-1]):
         distances = KDTree(other, balanced_tree=False).query(points)[0]
         total += float(distances @ areas)
-        worst = max(worst, float(np.quantile(distances, 0.95, weights=areas, method="inverted_cdf")))
+        worst = max(
+            worst, float(np.quantile(distances, 0.95, weights=areas, method="inverted_cdf"))
+        )
     return total / sum(float(areas.sum()) for _, areas in surfaces), worst
 
 
@@ -58,7 +68,7 @@ def mask_on(mask: Volume, grid: Grid) -> Volume | None:
 def score(labels: Volume, value: int, truth: Volume) -> Score:
     """Compare one value of a label map with a non-empty mask on a crop of the same grid."""
     found = Volume(labels.array == value, labels.grid).trimmed()
-    true_count = np.count_nonzero(truth.array)
+    true_count = int(truth.array.sum())
     found_count = np.count_nonzero(found.array) if found else 0
     shared = np.count_nonzero(pasted(found, truth.grid) & truth.array) if found else 0
     mean_mm, hd95_mm = _surface_distances(found, truth) if found else (np.nan, np.nan)

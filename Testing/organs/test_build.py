@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from making import SPACING_MM, VALUES, dice, moved, phantom, reoriented
+
+import ctatlas
+from ctatlas.files.images import write_image
+from ctatlas.jobs.progress import SILENT
+from ctatlas.model.cohort import Cohort, Outline, Subject
+from ctatlas.model.grid import affine_matrix
+from ctatlas.model.volume import SOFT_TISSUE_HU
+from ctatlas.organs.members import read_candidates
+from ctatlas.organs.template import build_template, choose_reference, probability_map
+
+SETTINGS = ctatlas.OrganSettings(spacing_mm=SPACING_MM)
+QUICK = replace(SETTINGS, template_iterations=1, classifier="tissue")
+KIDNEYS = ("right kidney", "left kidney")
+
+
+def subject(folder, seed, names, scan=None, labels=None, name=None):
+    name = name or f"s{seed}"
+    write_image(scan or phantom(seed).scan, folder / f"{name}.nrrd")
+    write_image(labels or phantom(seed).labels, path := folder / f"{name}-labels.nrrd")
+    values = names if isinstance(names, dict) else {n: VALUES[n] for n in names}
+    return Subject(
+        name, folder / f"{name}.nrrd", tuple(Outline(n, path, (v,)) for n, v in values.items())
+    )
+
+
+def members(subjects):
+    return [found.member for found in read_candidates(Cohort.merged(subjects), SPACING_MM, SILENT)]
+
+
+def overlap(atlas, name, scan=None):
+    labels = ctatlas.segment(atlas, scan or phantom(0).scan).labels
+    return dice(labels.array == VALUES[name], phantom(0).labels.array == VALUES[name])
+
+
+@pytest.fixture
+def three_sizes(tmp_path):
+    scales = [np.diag([size, size, size, 1]) for size in (0.85, 1, 1.15)]
+    scan, labels = phantom(1).scan, phantom(1).labels
+    return members(
+        subject(tmp_path, 1, ["liver"], moved(scan, scale), moved(labels, scale), f"size{n}")
+        for n, scale in enumerate(scales)
+    )
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_the_template_has_the_mean_size_whichever_member_starts_it(three_sizes, start):
+    template, placed = build_template(three_sizes, three_sizes[start], SETTINGS, SILENT)
+    liver = probability_map(placed, "liver", template.grid)
+    volume_ml = liver.array.sum() * liver.grid.voxel_ml
+    assert volume_ml == pytest.approx(three_sizes[1].volume_ml("liver"), rel=0.04)
+
+
+def test_an_odd_member_is_not_the_reference(tmp_path):
+    noise = np.random.default_rng(0).normal(0, 300, phantom(1).scan.grid.shape)
+    noisy = ctatlas.Volume(phantom(1).scan.array + noise, phantom(1).scan.grid)
+    others = [subject(tmp_path, seed, ["liver"]) for seed in (2, 3, 4)]
+    cohort = members([subject(tmp_path, 1, ["liver"], noisy), *others])
+    assert choose_reference(cohort, SILENT) is not cohort[0]
+
+
+def test_labels_on_another_grid_give_the_same_member(tmp_path):
+    other = reoriented(phantom(1).labels.trimmed(), (2, 0, 1), (-1, -1, 1))
+    [plain] = members([subject(tmp_path, 1, ["liver", "spleen"])])
+    [turned] = members([subject(tmp_path, 1, ["liver", "spleen"], labels=other)])
+    for name, mask in plain.masks.items():
+        true_ml = np.sum(phantom(1).labels.array == VALUES[name]) * other.grid.voxel_ml
+        assert plain.volume_ml(name) == pytest.approx(true_ml, rel=0.005)
+        assert turned.masks[name].grid.matches(mask.grid)
+        assert np.abs(turned.masks[name].array.astype(int) - mask.array).max() <= 1
+
+
+def test_one_clipped_scan_is_an_atlas_for_whole_ones(tmp_path):
+    only = subject(tmp_path, 1, ["liver", *KIDNEYS], phantom(1).scan.clipped(SOFT_TISSUE_HU))
+    atlas = ctatlas.build_organ_atlas(Cohort.merged([only]), SETTINGS)
+    assert atlas.hu == SOFT_TISSUE_HU
+    assert overlap(atlas, "liver") > 0.93
+
+
+def test_a_structure_labelled_once_is_unknown_not_absent_elsewhere(tmp_path):
+    subjects = [subject(tmp_path, seed, ["liver"]) for seed in (1, 2)]
+    subjects.append(subject(tmp_path, 3, ["left hip"]))
+    atlas = ctatlas.build_organ_atlas(Cohort.merged(subjects), SETTINGS)
+    assert atlas.probabilities["left hip"].array.max() > 0.99
+    assert overlap(atlas, "left hip") > 0.8
+    assert overlap(atlas, "liver") > 0.94
+
+
+@pytest.mark.parametrize("classifier", ["tissue", "learned"])
+def test_the_population_prior_on_one_reference_segments_too(tmp_path, classifier):
+    cohort = Cohort.merged(subject(tmp_path, seed, ["liver"]) for seed in (1, 2, 3))
+    settings = replace(SETTINGS, prior="population", classifier=classifier, template_iterations=0)
+    assert overlap(ctatlas.build_organ_atlas(cohort, settings), "liver") > 0.9
+
+
+def test_the_number_of_threads_does_not_change_the_file(tmp_path, monkeypatch):
+    cohort = Cohort.merged(subject(tmp_path, seed, KIDNEYS) for seed in (1, 2))
+    for threads in "13":
+        monkeypatch.setenv("CTATLAS_THREADS", threads)
+        ctatlas.save_organ_atlas(ctatlas.build_organ_atlas(cohort, SETTINGS), tmp_path / threads)
+    assert (tmp_path / "1").read_bytes() == (tmp_path / "3").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"names": {"right kidney": 3, "left kidney": 2}}, "odd-labels.*swapped"),
+        ({"names": {"left kidney": VALUES["sacrum"]}}, "odd-labels.*far from"),
+        (
+            {"labels": moved(phantom(3).labels, affine_matrix(np.eye(3), 900))},
+            "odd-labels.*outside",
+        ),
+        ({"seed": 1}, "odd.nrrd is a copy of"),
+    ],
+)
+def test_a_faulty_subject_is_refused_by_name(tmp_path, fault, cause):
+    odd = subject(tmp_path, **{"seed": 3, "names": KIDNEYS, "name": "odd"} | fault)
+    cohort = Cohort.merged([subject(tmp_path, 1, KIDNEYS), subject(tmp_path, 2, KIDNEYS), odd])
+    with pytest.raises(ctatlas.InputError, match=cause):
+        ctatlas.build_organ_atlas(cohort, QUICK)

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from making import dice
+from scipy import ndimage, stats
+
+from ctatlas import Grid, OrganSettings, Volume
+from ctatlas.jobs.progress import SILENT
+from ctatlas.organs.bayes import classify, iterated_conditional_modes
+from ctatlas.organs.correction import without_strays
+from ctatlas.organs.network import predict, train
+from ctatlas.organs.prior import Prior, fuse
+from ctatlas.organs.tissue import Gaussian, Histogram, core
+from ctatlas.organs.voting import Ballot
+
+GRID = Grid((40, 36, 32), np.eye(4))
+
+
+def test_tissue_models_are_densities(random):
+    hu = random.normal(60, 15, 200_000)
+    at = np.array([40.0, 60, 75])
+    expected = stats.norm.logpdf(at, 60, 15)
+    assert Gaussian.fitted(hu).log_density(at) == pytest.approx(expected, abs=0.02)
+    assert Histogram.fitted(hu, -125, 275).log_density(at) == pytest.approx(expected, abs=0.12)
+
+
+def test_a_prior_that_is_nowhere_sure_trains_on_its_surest_voxels():
+    assert np.flatnonzero(core(np.linspace(0, 1, 21), 0.94)).tolist() == [19, 20]
+    assert np.flatnonzero(core(np.linspace(0, 0.5, 100), 0.96)).tolist() == [98, 99]
+
+
+def test_one_icm_iteration_is_the_papers_formula(random):
+    odds = random.normal(0, 2, (3, *GRID.shape)).astype(np.float32)
+    odds[0] = 0
+    cross = ndimage.generate_binary_structure(3, 1).astype(int)
+    cross[1, 1, 1] = 0
+    first = odds.argmax(axis=0)
+    alike = np.array([ndimage.convolve((first == k) * 1, cross, mode="constant") for k in range(3)])
+    found = iterated_conditional_modes([Volume(part, GRID) for part in odds[1:]], GRID, 1.5, 10)
+    expected = odds + 1.5 * alike
+    assert np.allclose([part.array for part in found], expected[1:] - expected[0], atol=1e-5)
+
+
+def test_the_classifier_finds_an_edge_that_the_prior_misplaces(random):
+    radius = np.linalg.norm(GRID.points_lps() - GRID.centre_lps, axis=-1)
+    hu = np.where(radius < 11, 80, 20) + random.normal(0, 20, GRID.shape)
+    expected = (1 / (1 + np.exp((radius - 9) / 1.2))).astype(np.float32)
+    priors = {"ball": Prior(Volume(expected, GRID), expected)}
+
+    def overlap(beta):
+        odds = classify(Volume(hu.astype(np.float32), GRID), priors, OrganSettings(beta=beta))
+        return dice(odds["ball"].array > 0, radius < 11)
+
+    assert overlap(1.5) > overlap(0) > dice(expected > 0.5, radius < 11) + 0.1
+
+
+def test_fusion_trusts_the_alike_member_and_not_one_that_cannot_see():
+    def filled(values, dtype):
+        return np.array([np.full(GRID.shape, value, dtype) for value in values])
+
+    votes, seen = filled([255, 0, 0], np.uint8), filled([1, 1, 0], bool)
+    prior = fuse(Ballot(GRID, GRID, votes, filled([90, 190, 90], np.float32), seen))
+    assert np.allclose(prior.probability.array, 32 / 33, atol=0.002)
+    assert np.allclose(prior.agreement, 0.5, atol=0.002)
+
+
+def test_only_pieces_that_the_voters_expect_are_kept():
+    odds, agreement = np.full((2, 1, 1, 20), -3.0)
+    odds[..., 0:8] = odds[..., 10:13] = odds[..., 15:19] = 3
+    agreement[:] = [0.9] * 14 + [0.2] * 6
+    assert np.flatnonzero(without_strays(odds, agreement) > 0).tolist() == [*range(8), 10, 11, 12]
+
+
+def test_the_network_learns_what_no_line_separates():
+    points = np.random.default_rng(0).uniform((4, -1), (6, 1), (9000, 2))
+    truth = ((points[:, 0] > 5) ^ (points[:, 1] > 0)).astype(np.float32)
+    layers = train(points[:4000].astype(np.float16), truth[:4000], 800, SILENT)
+    assert np.mean((predict(layers, points[4000:]) > 0) == truth[4000:]) > 0.96

@@ -1,0 +1,89 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from making import VALUES, dice, moved, phantom, reoriented, slab, smooth_field
+
+import ctatlas
+from ctatlas.model.grid import affine_matrix
+from ctatlas.model.volume import SOFT_TISSUE_HU
+
+LARGE = ("liver", "right kidney", "left kidney", "spleen")
+
+
+def overlaps(labels, truth=None):
+    truth = (truth or phantom(0).labels).array
+    return np.array([dice(labels.array == VALUES[n], truth == VALUES[n]) for n in LARGE])
+
+
+def test_an_unseen_phantom_is_segmented_on_its_own_grid(segmentation):
+    assert segmentation.labels.grid is phantom(0).scan.grid
+    assert overlaps(segmentation.labels).min() > 0.93
+
+
+def test_the_correction_improves_on_the_tissue_models(atlas, segmentation):
+    plain = ctatlas.segment(replace(atlas, corrector=()), phantom(0).scan)
+    assert overlaps(segmentation.labels).mean() > overlaps(plain.labels).mean() > 0.8
+
+
+def test_measurements_describe_the_labels(segmentation):
+    for found in segmentation.measurements:
+        inside = segmentation.labels.array == found.structure.value
+        assert found.volume_ml == pytest.approx(inside.sum() * 4 * 4 * 6 / 1000)
+        assert found.mean_hu == pytest.approx(phantom(0).scan.array[inside].mean())
+        assert not (found.cut and found.structure.name in LARGE)
+
+
+def test_probabilities_agree_with_the_labels(segmentation):
+    percent = ctatlas.probability_percent(segmentation, "liver").array
+    assert percent.max() >= 99
+    assert dice(percent > 50, segmentation.labels.array == VALUES["liver"]) > 0.995
+
+
+def test_storage_order_and_origin_do_not_matter(atlas, segmentation):
+    scan = reoriented(phantom(0).scan, (1, 2, 0), (-1, 1, -1))
+    labels = ctatlas.segment(atlas, moved(scan, affine_matrix(np.eye(3), 3000))).labels
+    assert labels.grid.shape == scan.grid.shape
+    assert overlaps(labels.upright(), segmentation.labels).min() > 0.99
+
+
+def test_a_patient_turned_over_without_the_header_knowing(atlas):
+    scan = moved(phantom(0).scan, np.diag([-1.0, -1, 1, 1]))
+    assert overlaps(ctatlas.segment(atlas, scan).labels).min() > 0.92
+
+
+def test_an_atlas_in_true_units_segments_a_clipped_scan(atlas):
+    assert (
+        overlaps(ctatlas.segment(atlas, phantom(0).scan.clipped(SOFT_TISSUE_HU)).labels).min()
+        > 0.92
+    )
+
+
+def test_fewer_voters_than_members(atlas):
+    few = replace(atlas, settings=replace(atlas.settings, voters=2))
+    assert overlaps(ctatlas.segment(few, phantom(0).scan).labels).min() > 0.92
+
+
+def test_a_short_scan_reports_what_is_cut_and_what_is_missing(atlas):
+    truth = phantom(0).labels
+    start = np.nonzero(np.isin(truth.array, [2, 3]))[0].max() + 2
+    result = ctatlas.segment(atlas, slab(phantom(0).scan, start, 76))
+    notes = {found.structure.name: found.note for found in result.measurements}
+    assert notes["liver"] == "cut by the field of view"
+    assert notes["right kidney"] == notes["left kidney"] == "not found"
+    assert dice(result.labels.array == 1, slab(truth, start, 76).array == 1) > 0.92
+
+
+def test_other_anatomy_is_refused(atlas):
+    scan = phantom(0).scan
+    blobs = smooth_field(np.random.default_rng(0), scan.grid, 300, sigma=3).array[..., 0]
+    for other in (slab(scan, 0, 16), ctatlas.Volume(blobs, scan.grid)):
+        with pytest.raises(ctatlas.InputError, match="region"):
+            ctatlas.segment(atlas, other)
+
+
+def test_progress_runs_forwards_to_the_end(atlas):
+    seen = []
+    ctatlas.segment(atlas, phantom(0).scan, ctatlas.Progress(lambda done, _: seen.append(done)))
+    assert np.diff(seen).min() > -1e-9
+    assert (seen[0], seen[-1]) == pytest.approx((0, 1))

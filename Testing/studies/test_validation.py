@@ -1,0 +1,80 @@
+import io
+import re
+
+import numpy as np
+import pytest
+from making import moved, phantom, reoriented
+from PIL import Image
+
+import ctatlas
+from ctatlas import Grid, Volume
+from ctatlas.model.grid import affine_matrix
+from ctatlas.model.structure import Structure
+from ctatlas.studies.overlay import overlay_png
+from ctatlas.studies.phantom import STRUCTURES
+from ctatlas.studies.scores import Score, mean_score, score
+from ctatlas.studies.validation import Case, Validation, split_folds
+
+GRID = Grid((70, 70, 46), np.diag([1, 1, 1.5, 1]))
+RADIUS = np.linalg.norm(GRID.points_lps() - GRID.centre_lps, axis=-1)
+
+
+def test_concentric_balls_score_as_geometry_says():
+    found = score(Volume((RADIUS < 30) * 7, GRID), 7, Volume(RADIUS < 20, GRID).trimmed())
+    small, large = 4 / 3 * np.pi * np.array([20, 30]) ** 3 / 1000
+    assert found.dice == pytest.approx(2 * small / (small + large), rel=0.01)
+    assert (found.mean_surface_distance_mm, found.hd95_mm) == pytest.approx((10, 10), abs=0.6)
+    assert found.false_negative_rate == 0
+    assert found.false_positive_rate == pytest.approx((large - small) / (338.1 - small), rel=0.01)
+    assert (found.true_ml, found.found_ml) == pytest.approx((small, large), rel=0.01)
+
+
+def test_a_missed_structure_counts_in_dice_but_has_no_distance():
+    truth = Volume(RADIUS < 20, GRID)
+    missed, exact = (score(Volume(truth.array * 1, GRID), value, truth) for value in (2, 1))
+    assert (missed.dice, missed.false_negative_rate) == (0, 1)
+    assert (mean_score([missed, exact]).dice, mean_score([missed, exact]).hd95_mm) == (0.5, 0)
+
+
+@pytest.mark.parametrize(("count", "folds", "size"), [(12, 4, None), (7, 3, 2), (2, 2, 5)])
+def test_every_scan_is_scored_once_and_never_by_its_own_atlas(count, folds, size):
+    splits = split_folds(count, folds, size)
+    assert sorted(n for _, scored in splits for n in scored) == list(range(count))
+    for built, scored in splits:
+        assert not set(built) & set(scored)
+        assert len(built) == min(size or count, count - len(scored))
+
+
+def test_the_report_stands_alone_and_names_stay_text(tmp_path):
+    name = "<b>$\\x$"
+    scores = {Structure(name, 1): Score(0.912, 1, np.nan, 0.001, 0.1, 10, 11)}
+    case = Case("=<script>", 1, 3, scores, b"")
+    ctatlas.write_report(Validation("About", ctatlas.OrganSettings(), (case,)), tmp_path)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "<script" not in page
+    assert name not in page
+    assert "&lt;b&gt;$" in page
+    assert "0.912" in page
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 2
+    assert "'=<script>,1,3," in (tmp_path / "scores.csv").read_text(encoding="utf-8-sig")
+
+
+def test_the_overlay_shows_the_patient_not_the_storage_order():
+    def picture(change):
+        data = overlay_png(change(phantom(0).scan), change(phantom(0).labels), STRUCTURES)
+        return np.asarray(Image.open(io.BytesIO(data)))
+
+    flipped = picture(lambda volume: reoriented(volume, (0, 1, 2), (-1, -1, -1)))
+    for pixels in (picture(lambda volume: moved(volume, affine_matrix(np.eye(3), 50))), flipped):
+        liver, spleen = (
+            np.nonzero((pixels[:880] == s.colour).all(-1))[1] % 440 for s in STRUCTURES[0:4:3]
+        )
+        assert liver.mean() < 220 < spleen.mean()
+
+
+def test_phantoms_repeat_by_seed_and_differ_between_seeds():
+    assert np.array_equal(ctatlas.make_phantom(1, (4, 4, 6)).scan.array, phantom(1).scan.array)
+    counts = np.array([np.bincount(phantom(seed).labels.array.ravel())[1:] for seed in range(4)])
+    assert counts.shape == (4, len(STRUCTURES))
+    assert (counts.min(axis=0) > 0).all()
+    assert (np.ptp(counts, axis=0) > 0.02 * counts.mean(axis=0)).all()

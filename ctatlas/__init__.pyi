@@ -1,0 +1,33 @@
+from .files.cohorts import read_cohort as read_cohort
+from .files.labels import write_labels as write_labels
+from .files.organ_atlas import describe_atlas as describe_atlas
+from .files.organ_atlas import load_organ_atlas as load_organ_atlas
+from .files.organ_atlas import save_organ_atlas as save_organ_atlas
+from .files.scans import read_scan as read_scan
+from .files.transforms import to_itk as to_itk
+from .files.transforms import write_transform as write_transform
+from .imaging.resample import map_points as map_points
+from .imaging.resample import resample as resample
+from .jobs.progress import Progress as Progress
+from .model.errors import InputError as InputError
+from .model.grid import Grid as Grid
+from .model.settings import OrganSettings as OrganSettings
+from .model.transform import Transform as Transform
+from .model.volume import Volume as Volume
+from .organs.build import build_organ_atlas as build_organ_atlas
+from .organs.segment import probability_percent as probability_percent
+from .organs.segment import segment as segment
+from .registration.fields import invert as invert
+from .registration.fields import unmap_points as unmap_points
+from .registration.pair import register as register
+from .registration.pair import register_files as register_files
+from .studies.batch import segment_files as segment_files
+from .studies.batch import write_segmentation as write_segmentation
+from .studies.cohort_files import build_files as build_files
+from .studies.cohort_files import validate_files as validate_files
+from .studies.demo import run_demo as run_demo
+from .studies.phantom import make_phantom as make_phantom
+from .studies.report import write_report as write_report
+from .studies.validation import cross_validate as cross_validate
+
+__version__: str

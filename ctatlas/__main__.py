@@ -1,0 +1,5 @@
+"""`python -m ctatlas`."""
+
+from ctatlas.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,136 @@
+"""The organ atlas file. `docs/formats.md` describes it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ctatlas.files.archive import Reader, Writer, reading_archive, writing_archive
+from ctatlas.jobs.threads import thread_map
+from ctatlas.model.atlas import Member, OrganAtlas
+from ctatlas.model.errors import InputError
+from ctatlas.model.settings import OrganSettings
+from ctatlas.model.structure import Structure
+from ctatlas.model.transform import Transform
+from ctatlas.model.volume import HuRange
+
+KIND = "ctatlas organ atlas"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class AtlasSummary:
+    """What an atlas file says about itself."""
+
+    format_version: int
+    settings: OrganSettings
+    hu: HuRange
+    members: int
+    reference_key: str
+    simulated: bool
+    #: The volume of each structure in each member that is labelled for it.
+    volumes_ml: dict[Structure, list[float]]
+
+
+def _member_entry(writer: Writer, member: Member, values: dict[str, int]) -> dict[str, Any]:
+    folder, field = f"members/{member.key}", member.from_template.displacement
+    return {
+        "key": member.key,
+        "image": writer.volume(f"{folder}/image", member.image),
+        "masks": {
+            name: writer.volume(f"{folder}/mask-{values[name]}", mask)
+            for name, mask in member.masks.items()
+        },
+        "affine": member.from_template.affine.tolist(),
+        "displacement": field and writer.volume(f"{folder}/displacement", field),
+    }
+
+
+def save_organ_atlas(atlas: OrganAtlas, path: str | Path) -> None:
+    """Write the atlas as one file."""
+    values = {structure.name: structure.value for structure in atlas.structures}
+    with writing_archive(Path(path)) as writer:
+        structures = [
+            {
+                **asdict(s),
+                "probability": writer.volume(
+                    f"probabilities/{s.value}", atlas.probabilities[s.name]
+                ),
+                "volumes_ml": [
+                    round(m.volume_ml(s.name), 2) for m in atlas.members if s.name in m.masks
+                ],
+            }
+            for s in atlas.structures
+        ]
+        writer.manifest(
+            {
+                "kind": KIND,
+                "format_version": FORMAT_VERSION,
+                "settings": asdict(atlas.settings),
+                "simulated": atlas.simulated,
+                "hu": atlas.hu,
+                "structures": structures,
+                "template": writer.volume("template", atlas.template),
+                "reference": atlas.reference_key,
+                "members": [_member_entry(writer, member, values) for member in atlas.members],
+                "corrector": [
+                    writer.array(f"corrector/{n}", layer) for n, layer in enumerate(atlas.corrector)
+                ],
+            }
+        )
+
+
+def _summary(reader: Reader, path: Path) -> AtlasSummary:
+    manifest = reader.manifest
+    if manifest["kind"] != KIND:
+        raise InputError(f"{path} is not an organ atlas. Make one with `ctatlas organs build`.")
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {manifest['format_version']}, and this CTAtlas reads up to "
+            f"{FORMAT_VERSION}. Update CTAtlas."
+        )
+    low, high = manifest["hu"]
+    return AtlasSummary(
+        manifest["format_version"],
+        OrganSettings(**manifest["settings"]),
+        (float(low), float(high)),
+        len(manifest["members"]),
+        manifest["reference"],
+        bool(manifest["simulated"]),
+        {Structure(s["name"], int(s["value"])): s["volumes_ml"] for s in manifest["structures"]},
+    )
+
+
+def describe_atlas(path: str | Path) -> AtlasSummary:
+    """Summarise an atlas file without reading its images."""
+    with reading_archive(Path(path)) as reader:
+        return _summary(reader, Path(path))
+
+
+def _member(reader: Reader, entry: dict[str, Any]) -> Member:
+    field = entry["displacement"] and reader.volume(entry["displacement"])
+    if field and field.array.shape[3:] != (3,):
+        raise ValueError("a displacement needs three components")
+    masks = {name: reader.volume(mask) for name, mask in entry["masks"].items()}
+    transform = Transform(np.array(entry["affine"], float).reshape(4, 4), field)
+    return Member(entry["key"], reader.volume(entry["image"]), masks, transform)
+
+
+def load_organ_atlas(path: str | Path) -> OrganAtlas:
+    """Read an atlas that `save_organ_atlas` wrote."""
+    with reading_archive(Path(path)) as reader:
+        summary, manifest = _summary(reader, Path(path)), reader.manifest
+        return OrganAtlas(
+            summary.settings,
+            tuple(summary.volumes_ml),
+            summary.hu,
+            reader.volume(manifest["template"]),
+            {s["name"]: reader.volume(s["probability"]) for s in manifest["structures"]},
+            tuple(thread_map(lambda entry: _member(reader, entry), manifest["members"])),
+            summary.reference_key,
+            tuple(map(reader.array, manifest["corrector"])),
+            summary.simulated,
+        )

@@ -1,0 +1,90 @@
+"""A validation as CSV tables and as one HTML page that needs no other file."""
+
+from __future__ import annotations
+
+import base64
+import io
+from dataclasses import asdict, astuple, fields
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+
+from ctatlas.files.atomic import staged
+from ctatlas.files.tables import write_table
+from ctatlas.model.structure import Structure
+from ctatlas.studies.scores import Score, mean_score
+from ctatlas.studies.validation import Validation
+
+_COLUMNS = [field.name for field in fields(Score)]
+_PLOTTED = {
+    "dice": "Dice",
+    "mean_surface_distance_mm": "Mean surface distance (mm)",
+    "hd95_mm": "HD95 (mm)",
+}
+#: Keeps the page of a large cohort small enough to open.
+_MOST_OVERLAYS = 24
+
+
+def _plots_png(by_structure: dict[Structure, list[Score]]) -> bytes:
+    figure = Figure(figsize=(12, 1 + 0.42 * len(by_structure)), layout="constrained")
+    panels = figure.subplots(1, len(_PLOTTED), sharey=True)
+    for axes, (column, title) in zip(panels, _PLOTTED.items(), strict=True):
+        for row, (structure, scores) in enumerate(by_structure.items()):
+            values = [getattr(score, column) for score in scores]
+            rows = row + np.linspace(-0.2, 0.2, len(values) + 2)[1:-1]
+            colour = np.array(structure.colour) / 255
+            axes.scatter(
+                values, rows, 26, color=colour, edgecolors="0.25", linewidths=0.4, clip_on=False
+            )
+            axes.vlines(getattr(mean_score(scores), column), row - 0.35, row + 0.35, "black")
+        axes.set(title=title, xlim=(0, 1 if column == "dice" else None))
+        axes.grid(axis="x", color="0.9")
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(by_structure)), [s.name for s in by_structure], parse_math=False)
+    panels[0].invert_yaxis()
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=110, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def _page(validation: Validation) -> str:
+    by_structure = validation.by_structure()
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["png"] = lambda data: (
+        "data:image/png;base64," + base64.b64encode(data).decode()
+    )
+    environment.filters["fixed"] = lambda x, digits: "-" if np.isnan(x) else f"{x:.{digits}f}"
+    scored = [case for case in validation.cases if case.scores]
+    scored.sort(key=lambda case: mean_score(list(case.scores.values())).dice)
+    source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    return environment.from_string(source).render(
+        validation=validation,
+        summary=[(s, len(scores), mean_score(scores)) for s, scores in by_structure.items()],
+        structures=list(by_structure),
+        plots=_plots_png(by_structure),
+        pictured=scored[:_MOST_OVERLAYS],
+        settings=asdict(validation.settings),
+    )
+
+
+def write_report(validation: Validation, folder: str | Path) -> None:
+    """Write `scores.csv`, `summary.csv` and `report.html` into the folder."""
+    each = (
+        (case.subject, case.fold, case.atlas_size, structure.name, *astuple(score))
+        for case in validation.cases
+        for structure, score in case.scores.items()
+    )
+    means = (
+        (structure.name, len(scores), *astuple(mean_score(scores)))
+        for structure, scores in validation.by_structure().items()
+    )
+    with staged(Path(folder)) as out:
+        write_table(
+            out / "scores.csv", ["subject", "fold", "atlas_size", "structure", *_COLUMNS], each
+        )
+        write_table(out / "summary.csv", ["structure", "scans", *_COLUMNS], means)
+        (out / "report.html").write_text(_page(validation), encoding="utf-8")
