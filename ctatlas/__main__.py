@@ -1,5 +1,5 @@
 """`python -m ctatlas`."""
 
-from ctatlas.cli.main import main
+from ctatlas.cli.main import run
 
-raise SystemExit(main())
+run()

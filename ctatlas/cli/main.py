@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -26,3 +27,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("ctatlas: interrupted.", file=sys.stderr)
         return 130
+
+
+def run() -> None:
+    """The console script."""
+    # Importing numba makes so many objects that searching them for cycles, at the usual rate and
+    # again on exit, takes a quarter of a registration's time.
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)

@@ -48,10 +48,11 @@ def _pupils(members: Sequence[Member]) -> list[Member]:
 
 def with_other_contrast(image: Volume, random: np.random.Generator) -> Volume:
     """The image with less or more enhancement, a slightly different calibration, and noise."""
-    enhancement = random.uniform(*random.choice([(0.1, 0.5), (0.5, 1.3)]))
+    gain_hu = 155 * (random.uniform(*random.choice([(0.1, 0.5), (0.5, 1.8)])) - 1)
     low, high = float(image.array.min()), float(image.array.max())
-    before = np.array([-2000, -125, -60, 45, 200, 275, 4000])
-    change = [0, 0, random.normal(0, 5), random.normal(0, 5), 155 * (enhancement - 1), 0, 0]
+    # Enhancement lies between muscle and bone, and both of those stay as they are.
+    before = np.array([-2000, -125, -60, 45, 200, 275, 600, 4000])
+    change = [0, 0, *random.normal(0, 5, 2), gain_hu, max(gain_hu - 30, 0), 0, 0]
     hu = np.interp(image.array, before, before + change).astype(np.float32)
     hu += random.standard_normal(hu.shape, np.float32) * random.uniform(0, 10)
     window = SOFT_TISSUE_HU if random.random() < 0.4 else (low, high)

@@ -30,7 +30,7 @@ _STRUCTURE_ROUNDS = (
     Round(2, 3, symmetric=True),
     Round(2, 2, symmetric=True),
     Round(1.5, 1),
-    Round(1, 1),
+    Round(1, 0),
 )
 #: A structure whose box has more voxels than this is registered in larger voxels.
 _MOST_VOXELS = 400_000

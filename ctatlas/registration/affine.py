@@ -13,6 +13,8 @@ from ctatlas.registration.pyramid import Pyramid
 from ctatlas.registration.rounds import Round, match_blocks
 
 AFFINE_ROUNDS = (Round(12, 3), Round(8, 2, block=4), Round(8, 1, block=4))
+#: For when the affine transform is the result, not a start.
+FINE_AFFINE_ROUNDS = (Round(4, 2, block=4), Round(4, 0, block=4), Round(3, 0, block=4))
 
 #: Blocks darker than this on average are air or fat, which say little about pose.
 TISSUE_HU = -100.0

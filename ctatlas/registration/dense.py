@@ -19,11 +19,17 @@ COARSE_ROUNDS = (
     Round(8, 3, symmetric=True),
     Round(8, 3, symmetric=True),
     Round(8, 2, symmetric=True),
-    Round(8, 2, symmetric=True),
     Round(6, 2, symmetric=True),
-    Round(6, 2),
+    Round(6, 2, symmetric=True),
 )
-DENSE_ROUNDS = (*COARSE_ROUNDS, Round(4, 2), Round(4, 1), Round(3, 1))
+DENSE_ROUNDS = (
+    *COARSE_ROUNDS,
+    Round(5, 2, symmetric=True),
+    Round(4, 2),
+    Round(3, 1),
+    Round(3, 0),
+    Round(3, 0),
+)
 
 #: The two directions are only averaged, so a rough inverse is enough.
 _INVERSE_ROUNDS = 5

@@ -14,6 +14,9 @@ from ctatlas.model.volume import Volume
 
 #: No corner of a cell of the displacement grid is squeezed below this share of its volume.
 LEAST_JACOBIAN = 0.1
+#: Nor below this share of the product of its edges. Tools that resample the field or take finite
+#: differences see folds in flatter cells.
+_LEAST_SQUARENESS = 0.12
 
 _CLOSE_CELLS = 2e-3
 _PROBE_CELLS = 5e-3
@@ -29,6 +32,11 @@ def compose(first: Transform, second: Transform, grid: Grid) -> Transform:
     """`x -> second(first(x))`, exact at the voxels of `grid`."""
     moving = map_points(second, map_points(first, grid.points_lps()))
     return through_points(grid, moving, second.affine @ first.affine)
+
+
+@inlined
+def _square(a: Point) -> float:
+    return a[0] * a[0] + a[1] * a[1] + a[2] * a[2]
 
 
 @inlined
@@ -55,7 +63,7 @@ def _solve_points(start: int, stop: int, shift: Array, rounds: int, points: Arra
         x, y, z = goal[0] - u, goal[1] - v, goal[2] - w
         miss, stride = _miss(shift, x, y, z, goal), 1.0
         for _ in range(rounds):
-            size = miss[0] ** 2 + miss[1] ** 2 + miss[2] ** 2
+            size = _square(miss)
             if size < _CLOSE_CELLS**2:
                 break
             # Each miss is measured from where the point lands now, which gives the derivatives.
@@ -70,7 +78,7 @@ def _solve_points(start: int, stop: int, shift: Array, rounds: int, points: Arra
             k = z - scale * _determinant(a, b, miss)
             trial = _miss(shift, i, j, k, goal)
             # A very short step is taken even uphill, to get across the kink between two cells.
-            if trial[0] ** 2 + trial[1] ** 2 + trial[2] ** 2 < size or stride < 0.03:
+            if _square(trial) < size or stride < 0.03:
                 x, y, z, miss, stride = i, j, k, trial, min(2 * stride, 1.0)
             else:
                 stride /= 3
@@ -100,47 +108,42 @@ def invert(transform: Transform, moving_grid: Grid) -> Transform:
 
 
 @inlined
-def _edge(shift: Array, start: tuple[int, int, int], end: tuple[int, int, int]) -> Point:
-    """The edge between two [k, j, i] corners of a cell, once they have moved."""
-    (k0, j0, i0), (k1, j1, i1) = start, end
-    near = shift[np.uint64(k0), np.uint64(j0), np.uint64(i0)]
-    far = shift[np.uint64(k1), np.uint64(j1), np.uint64(i1)]
+def _edge(cell: Array, start: int, axis: int) -> Point:
+    """`cell` holds its moved corners as [4 k + 2 j + i, xyz]. `axis` counts i, j, k."""
+    end = start + (1 << axis)
     return (
-        far[0] - near[0] + np.float32(i1 - i0),
-        far[1] - near[1] + np.float32(j1 - j0),
-        far[2] - near[2] + np.float32(k1 - k0),
+        cell[end, 0] - cell[start, 0],
+        cell[end, 1] - cell[start, 1],
+        cell[end, 2] - cell[start, 2],
     )
 
 
 @inlined
-def _squeezed_at_corner(shift: Array, k: int, j: int, i: int) -> bool:
-    """Whether the determinant is below `LEAST_JACOBIAN` at any of a cell's corners."""
-    least = np.inf
-    for z in range(k, k + 2):
-        for y in range(j, j + 2):
-            for x in range(i, i + 2):
-                a = _edge(shift, (z, y, i), (z, y, i + 1))
-                b = _edge(shift, (z, j, x), (z, j + 1, x))
-                c = _edge(shift, (k, y, x), (k + 1, y, x))
-                least = min(least, _determinant(a, b, c))
-    return least < LEAST_JACOBIAN
+def _squeezed_at_corner(cell: Array) -> bool:
+    """Whether any corner of a cell is too small or too flat."""
+    squeezed = False
+    for n in range(8):
+        a, b, c = _edge(cell, n & 6, 0), _edge(cell, n & 5, 1), _edge(cell, n & 3, 2)
+        volume, box = _determinant(a, b, c), _square(a) * _square(b) * _square(c)
+        squeezed |= (volume < LEAST_JACOBIAN) | (volume**2 < _LEAST_SQUARENESS**2 * box)
+    return squeezed
 
 
-@inlined
-def _may_fold_inside(shift: Array, k: int, j: int, i: int, sums: Array) -> bool:
+@kernel
+def _may_fold_inside(cell: Array, sums: Array) -> bool:
     """In a cell the determinant is quadratic along each axis. It is positive throughout if its 27
     Bernstein coefficients are, and each of those is a mean of determinants of three edges."""
     for n in range(27):
         sums[n] = 0
     for first in range(4):
         az, ay = first >> 1, first & 1
-        a = _edge(shift, (k + az, j + ay, i), (k + az, j + ay, i + 1))
+        a = _edge(cell, 4 * az + 2 * ay, 0)
         for second in range(4):
             bz, bx = second >> 1, second & 1
-            b = _edge(shift, (k + bz, j, i + bx), (k + bz, j + 1, i + bx))
+            b = _edge(cell, 4 * bz + bx, 1)
             for third in range(4):
                 cy, cx = third >> 1, third & 1
-                c = _edge(shift, (k, j + cy, i + cx), (k + 1, j + cy, i + cx))
+                c = _edge(cell, 2 * cy + cx, 2)
                 sums[9 * (az + bz) + 3 * (ay + cy) + bx + cx] += _determinant(a, b, c)
     least = sums[0]
     for n in range(27):
@@ -148,36 +151,57 @@ def _may_fold_inside(shift: Array, k: int, j: int, i: int, sums: Array) -> bool:
     return bool(least <= 0)
 
 
+@inlined
+def _corner(shift: Array, k: int, j: int, i: int, n: int) -> tuple[np.uint64, ...]:
+    """The grid point at corner `n` of the cell that ends at [k, j, i]."""
+    depth, rows, columns, _ = shift.shape
+    return (
+        np.uint64(min(max(k - 1 + (n >> 2), 0), depth - 1)),
+        np.uint64(min(max(j - 1 + (n >> 1 & 1), 0), rows - 1)),
+        np.uint64(min(max(i - 1 + (n & 1), 0), columns - 1)),
+    )
+
+
+@kernel
+def _soften(shift: Array, k: int, j: int, i: int) -> None:
+    """Pull the shifts at a cell's corners towards their mean."""
+    for axis in range(3):
+        mean = 0.0
+        for n in range(8):
+            z, y, x = _corner(shift, k, j, i, n)
+            mean += shift[z, y, x, axis] / 8
+        for n in range(8):
+            z, y, x = _corner(shift, k, j, i, n)
+            shift[z, y, x, axis] += 0.15 * (mean - shift[z, y, x, axis])
+
+
 @kernel
 def _relax_folds(shift: Array, sweeps: int, throughout: bool) -> bool:
-    """Pull the corners of squeezed cells towards their mean; True once none is left."""
+    """Soften squeezed cells; True once none is left. `shift` is in cells.
+
+    There is one more layer of cells all round, for the space in which the edge values repeat.
+    """
     depth, rows, columns, _ = shift.shape
     # Offset by one, so that marking a cell's neighbours needs no test for the edge.
-    suspect = np.ones((depth + 1, rows + 1, columns + 1), np.bool_)
-    sums = np.empty(27, np.float32)
+    suspect = np.ones((depth + 3, rows + 3, columns + 3), np.bool_)
+    cell, sums = np.empty((8, 3), np.float32), np.empty(27, np.float32)
     for _ in range(sweeps):
         clean = True
-        for k in range(depth - 1):
-            for j in range(rows - 1):
-                for i in range(columns - 1):
+        for k in range(depth + 1):
+            for j in range(rows + 1):
+                for i in range(columns + 1):
                     if not suspect[k + 1, j + 1, i + 1]:
                         continue
                     suspect[k + 1, j + 1, i + 1] = False
-                    if not (
-                        _squeezed_at_corner(shift, k, j, i)
-                        or (throughout and _may_fold_inside(shift, k, j, i, sums))
-                    ):
-                        continue
-                    clean = False
-                    for n in range(27):
-                        suspect[k + n // 9, j + n // 3 % 3, i + n % 3] = True
-                    for axis in range(3):
-                        mean = 0.0
-                        for n in range(8):
-                            mean += shift[k + n // 4, j + n // 2 % 2, i + n % 2, axis] / 8
-                        for n in range(8):
-                            corner = k + n // 4, j + n // 2 % 2, i + n % 2, axis
-                            shift[corner] += 0.25 * (mean - shift[corner])
+                    for n in range(8):
+                        z, y, x = _corner(shift, k, j, i, n)
+                        for axis in range(3):
+                            cell[n, axis] = shift[z, y, x, axis] + np.float32(n >> axis & 1)
+                    if _squeezed_at_corner(cell) or (throughout and _may_fold_inside(cell, sums)):
+                        clean = False
+                        _soften(shift, k, j, i)
+                        for n in range(27):
+                            suspect[k + n // 9, j + n // 3 % 3, i + n % 3] = True
         if clean:
             return True
     return False
@@ -192,7 +216,7 @@ def unfolded(transform: Transform, *, throughout: bool = True) -> Transform:
     if field is None:
         return transform
     shift = _in_cells(field)
-    while not _relax_folds(shift, 200, throughout):
+    while not _relax_folds(shift, 500, throughout):
         shift *= np.float32(0.95)
     shift_mm = turn_vectors(field.grid.axes_mm.astype(np.float32), shift)
     return Transform(transform.affine, Volume(shift_mm, field.grid))

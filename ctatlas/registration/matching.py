@@ -10,11 +10,15 @@ import numpy as np
 
 from ctatlas.imaging.compiled import inlined, kernel
 from ctatlas.imaging.descriptors import CHANNELS
+from ctatlas.imaging.filters import blur
 from ctatlas.imaging.lanes import WIDTH, absolute_difference, load, maximum, minimum, store, total
 from ctatlas.jobs.threads import run_split
 from ctatlas.model.grid import Array
 
 _NEVER = 65535
+_POOLING_BLOCKS = 1.5
+#: Keeps featureless blocks still.
+_LEAST_CURVATURE = 5.0
 
 
 @inlined
@@ -210,3 +214,19 @@ def soft_minimum(costs: Array, radius: int, softness: float) -> Array:
     out = np.empty((len(flat), 3), np.float32)
     run_split(_weigh_candidates, len(flat), flat, shifts, float(softness), out)
     return out.reshape(*costs.shape[:3], 3)
+
+
+def subvoxel_steps(costs: Array) -> Array:
+    """Displacements of less than a voxel [k, j, i, xyz], from unsmoothed costs of radius one.
+
+    Along each axis three costs give a slope and a curvature, which are pooled over neighbouring
+    blocks so that sharp minima lead. Their ratio is halved for a parabola and whole for a V, and
+    sums of absolute differences lie between the two.
+    """
+    still, steps = costs[..., 13].astype(np.float32), []
+    for stride in (1, 3, 9):
+        behind, ahead = (costs[..., 13 + way].astype(np.float32) for way in (-stride, stride))
+        slope = blur(behind - ahead, _POOLING_BLOCKS)
+        curvature = blur(np.maximum(behind + ahead - 2 * still, 0), _POOLING_BLOCKS)
+        steps.append(np.clip(slope / (1.3 * curvature + _LEAST_CURVATURE), -0.7, 0.7))
+    return np.stack(steps, axis=-1)

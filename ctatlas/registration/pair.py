@@ -15,7 +15,7 @@ from ctatlas.model.errors import InputError
 from ctatlas.model.settings import REGISTRATION_METHODS
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume, common_range, hu_range
-from ctatlas.registration.affine import register_affine
+from ctatlas.registration.affine import FINE_AFFINE_ROUNDS, register_affine
 from ctatlas.registration.dense import DENSE_ROUNDS, register_dense
 from ctatlas.registration.pyramid import Pyramid
 from ctatlas.registration.start import find_start
@@ -38,7 +38,7 @@ def register(
     affine = register_affine(target, source, find_start(target, source).transform)
     starting.report(1, "Finding the pose")
     if method == "affine":
-        return affine
+        return register_affine(target, source, affine, FINE_AFFINE_ROUNDS)
     return register_dense(target, source, affine, DENSE_ROUNDS, deforming)
 
 

@@ -10,7 +10,7 @@ from ctatlas.imaging.descriptors import describe
 from ctatlas.imaging.resample import map_points, resample, sample
 from ctatlas.model.grid import Array, Grid, turn_vectors
 from ctatlas.model.transform import Transform
-from ctatlas.registration.matching import block_costs, smooth_costs, soft_minimum
+from ctatlas.registration.matching import block_costs, smooth_costs, soft_minimum, subvoxel_steps
 from ctatlas.registration.pyramid import Pyramid
 
 #: Marginals grow sharper with each axis; this scales them back.
@@ -24,7 +24,7 @@ class Round:
     """How far, how finely and how stiffly one round searches."""
 
     spacing_mm: float
-    #: The search reaches this many voxels along each axis.
+    #: The search reaches this many voxels along each axis. Zero asks for a step finer than a voxel.
     radius: int
     #: Voxels along the side of a block; even.
     block: int = 2
@@ -49,7 +49,7 @@ class Matches:
 
 def match_blocks(fixed: Pyramid, moving: Pyramid, transform: Transform, search: Round) -> Matches:
     """Find the step by which each block improves on `transform`."""
-    spacing, radius, block = search.spacing_mm, search.radius, search.block
+    spacing, radius, block = search.spacing_mm, max(search.radius, 1), search.block
     target, blocks = fixed.described(spacing, block), fixed.blocks(spacing, block)
     bordered = target.grid.rescaled(spacing, np.array(target.grid.size) + 2 * radius)
     warped = describe(resample(moving.level(spacing), bordered, transform).array)
@@ -59,7 +59,10 @@ def match_blocks(fixed: Pyramid, moving: Pyramid, transform: Transform, search: 
         moved = sample(transform.displacement, centres)
     seen = moving.grid.contains(map_points(Transform(transform.affine), centres + moved))
     costs = block_costs(target.array, warped, seen, block)
-    remembered = turn_vectors(search.memory * bordered.lps_to_index[:3, :3], moved)
-    smooth_costs(costs, remembered, radius, search.stiffness / block**2, _GAIN)
-    steps = soft_minimum(costs, radius, _SOFTNESS)
+    if search.radius:
+        remembered = turn_vectors(search.memory * bordered.lps_to_index[:3, :3], moved)
+        smooth_costs(costs, remembered, radius, search.stiffness / block**2, _GAIN)
+        steps = soft_minimum(costs, radius, _SOFTNESS)
+    else:
+        steps = subvoxel_steps(costs)
     return Matches(blocks, centres, turn_vectors(bordered.axes_mm.astype(np.float32), steps), seen)
