@@ -57,8 +57,7 @@ def moved(volume, matrix):
 
 
 def slab(volume, start, stop):
-    _, rows, columns = volume.grid.shape
-    return volume.cropped((slice(start, stop), slice(0, rows), slice(0, columns)))
+    return volume.slices(slice(start, stop))
 
 
 def dice(first, second):

@@ -7,7 +7,7 @@ import pytest
 from making import ORIENTATIONS, random_grid, reoriented, smooth_field
 from scipy import ndimage
 
-from ctatlas.imaging.body import body
+from ctatlas.imaging.body import body, unblanked
 from ctatlas.imaging.descriptors import describe, descriptor_distance
 from ctatlas.imaging.filters import blur, isotropic, rescale
 from ctatlas.imaging.geodesic import geodesic_distance
@@ -112,3 +112,12 @@ def test_body_drops_empty_slices_and_keeps_a_margin_of_air():
     found = body(Volume(array, Grid((60, 60, 30), np.diag([2.0, 2, 2, 1]))), 2, FULL_HU)
     assert found.grid.shape == (20, 32, 42)
     assert np.allclose(found.grid.origin_lps, [18, 28, 10])
+
+
+def test_blanked_slices_are_dropped_but_the_top_of_a_head_is_not():
+    grid = Grid((110, 110, 110), np.diag([2.0, 2, 2, 1]))
+    offsets = grid.points_lps() - grid.centre_lps
+    head = Volume(np.where(np.linalg.norm(offsets, axis=-1) < 100, 40, -1000), grid)
+    assert unblanked(head) is head
+    head.array[:40][np.hypot(offsets[:40, ..., 0], offsets[:40, ..., 1]) > 12] = -1000
+    assert unblanked(head).grid.shape == (69, 110, 110)

@@ -28,7 +28,10 @@ def read_label_names(path: Path) -> LabelNames:
         by_value = all(key.strip().isdigit() for key in labels)
         names: dict[str, tuple[int, ...]] = {}
         for key, entry in labels.items():
-            name, values = (str(entry).strip(), key) if by_value else (key.strip(), entry)
+            text, values = (entry, key) if by_value else (key, entry)
+            name = " ".join(text.split())
+            if not name or not name.isprintable():
+                raise ValueError(f"{text!r} is not a name")
             listed = values if isinstance(values, list) else [values]
             names[name] = names.get(name, ()) + tuple(int(v) for v in listed if int(v))
     except InputError:
@@ -38,7 +41,8 @@ def read_label_names(path: Path) -> LabelNames:
             f"{path} does not name the label values ({error!r}). It must be JSON such as "
             '{"labels": {"1": "liver", "2": "spleen"}}.'
         ) from error
-    return {name: values for name, values in names.items() if values and name != "ignore"}
+    in_order = sorted(names.items(), key=lambda item: item[1])
+    return {name: values for name, values in in_order if values and name != "ignore"}
 
 
 def _decathlon(folder: Path) -> list[Subject]:

@@ -27,6 +27,9 @@ class Volume:
     def cropped(self, window: Window) -> Volume:
         return Volume(np.ascontiguousarray(self.array[window]), self.grid.cropped(window))
 
+    def slices(self, part: slice) -> Volume:
+        return self.cropped((part, *(slice(0, count) for count in self.grid.shape[1:])))
+
     def around(self, points_lps: ArrayLike, margin_mm: float = 0) -> Volume:
         """The part that holds the points and a margin."""
         return self.cropped(self.grid.window_around(points_lps, margin_mm))

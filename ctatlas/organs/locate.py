@@ -48,15 +48,16 @@ def locate(atlas: OrganAtlas, scan: Volume) -> Target:
     """Register the template to the scan, and crop the scan to where the structures can be."""
     hu = common_range(atlas.hu, hu_range(scan))
     image = body(scan, atlas.settings.spacing_mm, hu)
-    template, whole = Pyramid(atlas.template.clipped(hu)), Pyramid(image)
+    template, whole = Pyramid(atlas.template.clipped(hu)), Pyramid.of_body(image)
     start = find_start(template, whole).transform
     expected = np.concatenate([points_in(p) for p in atlas.probabilities.values()])
     placed = map_points(start, expected)
     in_view = placed[image.grid.contains(placed)]
     if len(in_view):
-        part = Pyramid(region(image, in_view))
+        kept = region(image, in_view)
+        part = Pyramid.of_body(kept)
         transform = register_template(template, part, start)
         least = _LEAST_PHANTOM_CORRELATION if atlas.simulated else _LEAST_CORRELATION
         if similarity(template, part, transform, 6).correlation >= least:
-            return Target(part.scan, transform, hu)
+            return Target(kept, transform, hu)
     raise InputError(_NOT_A_PHANTOM if atlas.simulated else OTHER_REGION)

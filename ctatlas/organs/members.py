@@ -44,8 +44,7 @@ def region(image: Volume, structures_lps: Array) -> Volume:
     """The slices of an upright image that hold the points and enough of their surroundings."""
     length = np.ptp(image.grid.to_index(structures_lps)[:, 2]) * image.grid.spacing_mm[2]
     margin = max(_CONTEXT_MM, (_SHORTEST_REGION_MM - length) / 2)
-    slices = image.grid.window_around(structures_lps, margin)[0]
-    return image.cropped((slices, *(slice(0, count) for count in image.grid.shape[1:])))
+    return image.slices(image.grid.window_around(structures_lps, margin)[0])
 
 
 def _read_candidate(subject: Subject, key: str, spacing_mm: float) -> Candidate | None:

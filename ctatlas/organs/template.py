@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from ctatlas.imaging.body import unblanked
 from ctatlas.imaging.masks import points_in
 from ctatlas.imaging.resample import field_of_view, map_points, resample
 from ctatlas.jobs.progress import Progress
@@ -37,10 +38,10 @@ def _spread(members: Sequence[Member]) -> list[Member]:
 
 def choose_reference(members: Sequence[Member], progress: Progress) -> Member:
     """The member that the others match best, among those that span most of the region."""
-    lengths = np.array([member.image.grid.extent_mm[2] for member in members])
+    lengths = np.array([unblanked(member.image).grid.extent_mm[2] for member in members])
     long = [m for m, mm in zip(members, lengths, strict=True) if mm >= 0.9 * np.median(lengths)]
     choices, judges = _spread(long), _spread(members)
-    pyramids = {member.key: Pyramid(member.image) for member in choices + judges}
+    pyramids = {member.key: Pyramid.of_body(member.image) for member in choices + judges}
 
     def likeness(choice: Member) -> float:
         others = (pyramids[judge.key] for judge in judges if judge is not choice)
@@ -57,7 +58,7 @@ def register_template(template: Pyramid, scan: Pyramid, start: Transform) -> Tra
 
 
 def _registered(template: Pyramid, member: Member, *, placed: bool) -> Member:
-    scan = Pyramid(member.image)
+    scan = Pyramid.of_body(member.image)
     start = member.from_template if placed else find_start(template, scan).transform
     return replace(member, from_template=register_template(template, scan, start))
 
@@ -102,8 +103,9 @@ def _mean_image(members: Sequence[Member], grid: Grid) -> Volume:
     """The mean of the members that reach each voxel; where none does, of their nearest edges."""
     total, weights = np.zeros(grid.shape), np.zeros(grid.shape)
     for member in members:
-        weight = field_of_view(member.image.grid, grid, member.from_template) + 1e-3
-        total += weight * resample(member.image, grid, member.from_template).array
+        image = unblanked(member.image)
+        weight = field_of_view(image.grid, grid, member.from_template) + 1e-3
+        total += weight * resample(image, grid, member.from_template).array
         weights += weight
     return Volume(np.rint(total / weights).astype(np.int16), grid)
 
@@ -113,7 +115,7 @@ def build_template(
 ) -> tuple[Volume, list[Member]]:
     """The template, and the members with their transforms from it."""
     first, *later = progress.split(1.5, *[1] * max(settings.template_iterations - 1, 0))
-    to_reference = partial(_registered, Pyramid(reference.image), placed=False)
+    to_reference = partial(_registered, Pyramid.of_body(reference.image), placed=False)
     placed = first.map(to_reference, members, "Making the template")
     if settings.template_iterations == 0:
         return reference.image, placed

@@ -72,7 +72,7 @@ def _through_template(target: Target, members: Sequence[Member]) -> list[_Voter]
 
 def _most_alike_first(scan: Pyramid, voters: list[_Voter], hu: HuRange) -> list[_Voter]:
     def unlikeness(voter: _Voter) -> float:
-        moving = Pyramid(voter.member.image.clipped(hu))
+        moving = Pyramid.of_body(voter.member.image.clipped(hu))
         found = similarity(scan, moving, voter.from_target, 8)
         return float(-found.correlation * found.overlap**0.2)
 
@@ -122,14 +122,14 @@ def collect_ballots(
     """The votes of the most alike members on each structure that is in the target's view."""
     names = list(dict.fromkeys(name for member in members for name in member.masks))
     whole_body, structures = progress.split(1.5, len(names))
-    scan, voters = Pyramid(target.image), _through_template(target, members)
+    scan, voters = Pyramid.of_body(target.image), _through_template(target, members)
     if len(voters) > most_voters:
         voters = _most_alike_first(scan, voters, target.hu)
     panels = {name: [v for v in voters if name in v.member.masks][:most_voters] for name in names}
     needed = [voter for voter in voters if any(voter in panel for panel in panels.values())]
 
     def registered(voter: _Voter) -> _Voter:
-        moving = Pyramid(voter.member.image.clipped(target.hu))
+        moving = Pyramid.of_body(voter.member.image.clipped(target.hu))
         return _Voter(
             voter.member, register_dense(scan, moving, voter.from_target, _WHOLE_BODY_ROUNDS)
         )

@@ -34,7 +34,7 @@ def register(
     starting, deforming = progress.split(1, 3 if method == "dense" else 0)
     starting.report(0, "Finding the pose")
     hu = common_range(hu_range(fixed), hu_range(moving))
-    target, source = thread_map(lambda scan: Pyramid(body(scan, 2, hu)), (fixed, moving))
+    target, source = thread_map(lambda scan: Pyramid.of_body(body(scan, 2, hu)), (fixed, moving))
     affine = register_affine(target, source, find_start(target, source).transform)
     starting.report(1, "Finding the pose")
     if method == "affine":

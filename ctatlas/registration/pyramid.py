@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ctatlas.imaging.body import unblanked
 from ctatlas.imaging.descriptors import describe
 from ctatlas.imaging.filters import rescale
 from ctatlas.model.grid import Grid
@@ -21,6 +22,11 @@ class Pyramid:
         self.grid = scan.grid.upright()
         self._levels: dict[float, Volume] = {}
         self._described: dict[tuple[float, int], Volume] = {}
+
+    @classmethod
+    def of_body(cls, image: Volume) -> Pyramid:
+        """For matching whole cross-sections, which blanked slices would mislead."""
+        return cls(unblanked(image))
 
     def _source(self, spacing_mm: float) -> Volume:
         skip = spacing_mm >= 2 * _MIDDLE_MM and self.grid.spacing_mm.min() < _MIDDLE_MM
