@@ -51,7 +51,7 @@ def test_only_the_table_beside_the_atlas_names_subjects(atlas_file, cohort_folde
     ("changes", "cause"),
     [
         ({"format_version": 2}, "format 2"),
-        ({"kind": "other"}, "not an organ atlas"),
+        ({"kind": "other"}, "not the organ atlas"),
         ({"members": [{}]}, "damaged"),
         ({"corrector": ["template.nrrd"]}, "damaged"),
     ],

@@ -10,10 +10,10 @@ import ctatlas
 from ctatlas import Grid, Volume
 from ctatlas.model.grid import affine_matrix
 from ctatlas.model.structure import Structure
+from ctatlas.studies.organ_validation import Case, Validation, split_folds
 from ctatlas.studies.overlay import overlay_png
 from ctatlas.studies.phantom import STRUCTURES
 from ctatlas.studies.scores import Score, mean_score, score
-from ctatlas.studies.validation import Case, Validation, split_folds
 
 GRID = Grid((70, 70, 46), np.diag([1, 1, 1.5, 1]))
 RADIUS = np.linalg.norm(GRID.points_lps() - GRID.centre_lps, axis=-1)

@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
+import argparse
 import gc
 import sys
 from collections.abc import Sequence
 
-from ctatlas.cli.arguments import parser
+import ctatlas
+from ctatlas.cli import bones, general, organs
 from ctatlas.model.errors import InputError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ctatlas",
+        description="Atlases from your own CT scans. For research; not a medical device.",
+    )
+    parser.add_argument("--version", action="version", version=ctatlas.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    general.add_commands(commands)
+    for name, add_commands, about in (
+        ("organs", organs.add_commands, "Build, use and validate an organ atlas."),
+        ("bones", bones.add_commands, "Mesh bones, and build, fit and validate a bone atlas."),
+    ):
+        group = commands.add_parser(name, help=about, description=about)
+        add_commands(group.add_subparsers(required=True, metavar="COMMAND"))
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A name that the terminal's encoding lacks must not end a finished job with an error.
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
-    arguments = parser().parse_args(argv)
+    arguments = _parser().parse_args(argv)
     try:
         return int(arguments.run(arguments) or 0)
     except InputError as error:

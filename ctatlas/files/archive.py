@@ -48,7 +48,7 @@ class Writer:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
 
-    def _add(self, name: str, data: bytes) -> None:
+    def add(self, name: str, data: bytes) -> None:
         # A bare ZipInfo has a fixed date, so the same atlas is the same bytes.
         entry = zipfile.ZipInfo(name)
         entry.external_attr = 0o644 << 16
@@ -57,7 +57,7 @@ class Writer:
     def volume(self, name: str, volume: Volume) -> dict[str, Any]:
         array, grid = volume.array, volume.grid
         header = _nrrd_header(grid, array.dtype.str, list(array.shape[3:]))
-        self._add(f"{name}.nrrd", header + array.tobytes())
+        self.add(f"{name}.nrrd", header + array.tobytes())
         return {
             "file": f"{name}.nrrd",
             "type": array.dtype.str,
@@ -68,11 +68,11 @@ class Writer:
     def array(self, name: str, array: Array) -> str:
         buffer = io.BytesIO()
         np.save(buffer, array, allow_pickle=False)
-        self._add(f"{name}.npy", buffer.getvalue())
+        self.add(f"{name}.npy", buffer.getvalue())
         return f"{name}.npy"
 
     def manifest(self, content: dict[str, Any]) -> None:
-        self._add(MANIFEST, json.dumps(content, ensure_ascii=False).encode())
+        self.add(MANIFEST, json.dumps(content, ensure_ascii=False).encode())
 
 
 class Reader:
@@ -81,6 +81,19 @@ class Reader:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self.manifest: dict[str, Any] = json.loads(archive.read(MANIFEST))
+
+    def checked(self, kind: str, newest_version: int, maker: str) -> dict[str, Any]:
+        """The manifest, if the file is of this kind and not from a later CTAtlas."""
+        path, version = self._archive.filename, self.manifest["format_version"]
+        if self.manifest["kind"] != kind:
+            wanted = kind.removeprefix("ctatlas ")
+            raise InputError(f"{path} is not the {wanted} that is needed. Make one with `{maker}`.")
+        if version > newest_version:
+            raise InputError(
+                f"{path} has format {version}, and this CTAtlas reads up to {newest_version}. "
+                "Update CTAtlas."
+            )
+        return self.manifest
 
     def volume(self, entry: dict[str, Any]) -> Volume:
         shape = entry["shape"]
@@ -106,7 +119,7 @@ def writing_archive(path: Path) -> Iterator[Writer]:
 def reading_archive(path: Path) -> Iterator[Reader]:
     """Whatever is found missing or malformed inside the block refuses the file."""
     if not path.is_file():
-        raise InputError(f"There is no atlas file {path}. Make one with `ctatlas organs build`.")
+        raise InputError(f"There is no atlas file {path}. Check the path.")
     try:
         with zipfile.ZipFile(path) as archive:
             yield Reader(archive)

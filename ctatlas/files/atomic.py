@@ -15,6 +15,11 @@ def _nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
 
 
+def check_ending(path: Path, ending: str) -> None:
+    if not path.name.endswith(ending):
+        raise InputError(f"{path} does not end in {ending}, the format of this output. Rename it.")
+
+
 def check_output(path: Path, inputs: Iterable[Path] = (), *, folder: bool = False) -> None:
     """Refuse, before any work is done, an output that cannot be written or is an input."""
     if path.exists() and path.is_dir() != folder:

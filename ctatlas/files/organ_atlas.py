@@ -11,7 +11,6 @@ import numpy as np
 from ctatlas.files.archive import Reader, Writer, reading_archive, writing_archive
 from ctatlas.jobs.threads import thread_map
 from ctatlas.model.atlas import Member, OrganAtlas
-from ctatlas.model.errors import InputError
 from ctatlas.model.settings import OrganSettings
 from ctatlas.model.structure import Structure
 from ctatlas.model.transform import Transform
@@ -22,8 +21,8 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class AtlasSummary:
-    """What an atlas file says about itself."""
+class OrganSummary:
+    """What an organ atlas file says about itself."""
 
     format_version: int
     settings: OrganSettings
@@ -83,17 +82,10 @@ def save_organ_atlas(atlas: OrganAtlas, path: str | Path) -> None:
         )
 
 
-def _summary(reader: Reader, path: Path) -> AtlasSummary:
-    manifest = reader.manifest
-    if manifest["kind"] != KIND:
-        raise InputError(f"{path} is not an organ atlas. Make one with `ctatlas organs build`.")
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format {manifest['format_version']}, and this CTAtlas reads up to "
-            f"{FORMAT_VERSION}. Update CTAtlas."
-        )
+def organ_summary(reader: Reader) -> OrganSummary:
+    manifest = reader.checked(KIND, FORMAT_VERSION, "ctatlas organs build")
     low, high = manifest["hu"]
-    return AtlasSummary(
+    return OrganSummary(
         manifest["format_version"],
         OrganSettings(**manifest["settings"]),
         (float(low), float(high)),
@@ -102,12 +94,6 @@ def _summary(reader: Reader, path: Path) -> AtlasSummary:
         bool(manifest["simulated"]),
         {Structure(s["name"], int(s["value"])): s["volumes_ml"] for s in manifest["structures"]},
     )
-
-
-def describe_atlas(path: str | Path) -> AtlasSummary:
-    """Summarise an atlas file without reading its images."""
-    with reading_archive(Path(path)) as reader:
-        return _summary(reader, Path(path))
 
 
 def _member(reader: Reader, entry: dict[str, Any]) -> Member:
@@ -122,7 +108,7 @@ def _member(reader: Reader, entry: dict[str, Any]) -> Member:
 def load_organ_atlas(path: str | Path) -> OrganAtlas:
     """Read an atlas that `save_organ_atlas` wrote."""
     with reading_archive(Path(path)) as reader:
-        summary, manifest = _summary(reader, Path(path)), reader.manifest
+        summary, manifest = organ_summary(reader), reader.manifest
         return OrganAtlas(
             summary.settings,
             tuple(summary.volumes_ml),

@@ -7,17 +7,11 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from ctatlas.files.atomic import replacing
+from ctatlas.files.atomic import check_ending, replacing
 from ctatlas.files.images import to_image
-from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Grid
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
-
-
-def check_transform_name(path: Path) -> None:
-    if path.suffix != ".h5":
-        raise InputError(f"{path} does not end in .h5. Transforms are written as ITK .h5 files.")
 
 
 def _extended(field: Volume, cover: Grid) -> Volume:
@@ -44,7 +38,7 @@ def to_itk(transform: Transform, fixed_grid: Grid) -> sitk.Transform:
 
 def write_transform(transform: Transform, fixed_grid: Grid, path: str | Path) -> None:
     """Write the transform, valid on all of the fixed scan's grid, as an ITK `.h5` file."""
-    check_transform_name(Path(path))
+    check_ending(Path(path), ".h5")
     with replacing(Path(path)) as scratch:
         try:
             sitk.WriteTransform(to_itk(transform, fixed_grid), str(scratch))

@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ctatlas.imaging.compiled import inlined
+from ctatlas.imaging.vectors import Point
 from ctatlas.model.grid import Array
-
-Point = tuple[float, float, float]
 
 
 @inlined

@@ -91,6 +91,11 @@ def _label_values(wishes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     return {name: values.get(name) or next(free) for name in wishes}
 
 
+def member_key(position: int) -> str:
+    """The key of the subject at a position in its cohort."""
+    return f"m{position + 1:03}"
+
+
 def distinct_names(names: Sequence[str]) -> list[str]:
     """Number the repeats, also those that only a case-blind file system would confuse."""
     taken: set[str] = set()

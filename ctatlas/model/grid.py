@@ -33,6 +33,12 @@ def apply_affine(matrix: Array, points: ArrayLike) -> Array:
     return np.asarray(turn_vectors(matrix[:3, :3], points) + matrix[:3, 3])
 
 
+def nearest_rotation(linear: Array) -> Array:
+    """The proper rotation closest to a 3 x 3 matrix."""
+    left, _, right = np.linalg.svd(linear)
+    return np.asarray(left * [1, 1, np.sign(np.linalg.det(left @ right))] @ right)
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
     """A lattice of voxel centres in LPS millimetres. It may be flipped, oblique or sheared.

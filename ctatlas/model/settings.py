@@ -19,7 +19,21 @@ def _choice(*choices: str, about: str) -> Any:
 
 
 @dataclass(frozen=True)
-class OrganSettings:
+class Settings:
+    """Refuses values outside each field's range or choices."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, about = getattr(self, setting.name), setting.metadata
+            if "choices" in about and value not in about["choices"]:
+                raise InputError(f"{setting.name} is {value!r}. Use one of {about['choices']}.")
+            if "range" in about and not about["range"][0] <= value <= about["range"][1]:
+                low, high = about["range"]
+                raise InputError(f"{setting.name} is {value}. Use a value from {low} to {high}.")
+
+
+@dataclass(frozen=True)
+class OrganSettings(Settings):
     """How an organ atlas is built and how it segments. The atlas keeps them."""
 
     spacing_mm: float = _number(2.0, 0.5, 6, "voxel size at which the atlas works")
@@ -43,14 +57,32 @@ class OrganSettings:
         0.005, 0, 1, "smoothing stops when a smaller share of the labelled voxels changes"
     )
 
-    def __post_init__(self) -> None:
-        for setting in fields(self):
-            value, about = getattr(self, setting.name), setting.metadata
-            if "choices" in about and value not in about["choices"]:
-                raise InputError(f"{setting.name} is {value!r}. Use one of {about['choices']}.")
-            if "range" in about and not about["range"][0] <= value <= about["range"][1]:
-                low, high = about["range"]
-                raise InputError(f"{setting.name} is {value}. Use a value from {low} to {high}.")
+
+@dataclass(frozen=True)
+class BoneSettings(Settings):
+    """How a bone atlas is built and how it is fitted. The atlas keeps them."""
+
+    elements: int = _number(100_000, 500, 3_000_000, "about how many tetrahedra the mesh has")
+    degree: int = _number(2, 0, 4, "degree of the density polynomial in each element")
+    seeds: int = _number(
+        0, 0, 10_000, "subjects in the first atlas besides the template; 0 for all"
+    )
+    iterations: int = _number(3, 0, 20, "the most bootstrap iterations after the first atlas")
+    tolerance_mm: float = _number(
+        0.15, 0, 10, "the bootstrap stops once the mean shape moves less than this"
+    )
+    alignment: str = _choice(
+        "rigid",
+        "similarity",
+        about="keep size in the statistics, as the paper does, or take it out",
+    )
+    image_weight: float = _number(
+        1.0, 0, 1, "where a fit ends between the modes alone (0) and the image (1)"
+    )
+    registration: str = _choice(
+        "blocks", "demons", about="our block matching, or SimpleITK's demons"
+    )
 
 
 DEFAULTS = OrganSettings()
+BONE_DEFAULTS = BoneSettings()

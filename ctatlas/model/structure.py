@@ -52,6 +52,12 @@ def structure_key(name: str) -> str:
     return f"{_SIDES[sides[0]]} {_SYNONYMS.get(rest, rest)}"
 
 
+def other_side(key: str) -> str:
+    """The key of the same structure on the other side, or the key itself if it has no side."""
+    side, _, rest = key.partition(" ")
+    return f"{'left' if side == 'right' else 'right'} {rest}" if rest else key
+
+
 @dataclass(frozen=True)
 class Structure:
     """Something that is labelled, and its value in the label maps that are written."""

@@ -10,7 +10,7 @@ from ctatlas.model.atlas import Member
 from ctatlas.model.cohort import Subject
 from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array
-from ctatlas.model.structure import structure_key
+from ctatlas.model.structure import other_side, structure_key
 from ctatlas.organs.template import in_template
 
 #: Registration never leaves the same structure of two subjects this far apart at its nearest.
@@ -21,7 +21,7 @@ def _check_sides(subject: Subject, places: dict[str, Array]) -> None:
     """In LPS the patient's left has the larger x."""
     by_key = {structure_key(name): points for name, points in places.items()}
     for key, left in by_key.items():
-        right = by_key.get(key.replace("left ", "right ", 1)) if key.startswith("left ") else None
+        right = by_key.get(other_side(key)) if key.startswith("left ") else None
         if right is not None and left[:, 0].mean() < right[:, 0].mean() - _APART_MM:
             raise InputError(
                 f"{subject.outlines[0].path} has the {key} on the right of {subject.name}: the "

@@ -14,7 +14,7 @@ from ctatlas.imaging.body import body
 from ctatlas.imaging.masks import corners_of, regridded
 from ctatlas.jobs.progress import Progress
 from ctatlas.model.atlas import WHOLE, Member
-from ctatlas.model.cohort import Cohort, Subject
+from ctatlas.model.cohort import Cohort, Subject, member_key
 from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array
 from ctatlas.model.volume import HuRange, Volume, hu_range
@@ -33,11 +33,6 @@ class Candidate:
     subject: Subject
     member: Member
     hu: HuRange
-
-
-def member_key(position: int) -> str:
-    """The key of the subject at a position in its cohort."""
-    return f"m{position + 1:03}"
 
 
 def region(image: Volume, structures_lps: Array) -> Volume:

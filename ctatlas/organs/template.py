@@ -13,11 +13,11 @@ from ctatlas.imaging.masks import points_in
 from ctatlas.imaging.resample import field_of_view, map_points, resample
 from ctatlas.jobs.progress import Progress
 from ctatlas.model.atlas import WHOLE, Member
-from ctatlas.model.grid import Array, Grid, affine_matrix
+from ctatlas.model.grid import Array, Grid, affine_matrix, nearest_rotation
 from ctatlas.model.settings import OrganSettings
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
-from ctatlas.registration.affine import nearest_rotation, register_affine
+from ctatlas.registration.affine import register_affine
 from ctatlas.registration.dense import COARSE_ROUNDS, register_dense
 from ctatlas.registration.fields import compose, invert, through_points, unfolded, unmap_points
 from ctatlas.registration.pyramid import Pyramid

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ctatlas.imaging.resample import sample
-from ctatlas.model.grid import Array, affine_matrix, apply_affine
+from ctatlas.model.grid import Array, affine_matrix, apply_affine, nearest_rotation
 from ctatlas.model.transform import Transform
 from ctatlas.registration.pyramid import Pyramid
 from ctatlas.registration.rounds import Round, match_blocks
@@ -25,12 +25,6 @@ _OUTLIER_MM = 12.0
 #: A fit that shrinks the scan more than this has collapsed.
 _LEAST_VOLUME_RATIO = 0.05
 _MOST_REPEATS = 3
-
-
-def nearest_rotation(linear: Array) -> Array:
-    """The proper rotation closest to a 3 x 3 matrix."""
-    left, _, right = np.linalg.svd(linear)
-    return np.asarray(left * [1, 1, np.sign(np.linalg.det(left @ right))] @ right)
 
 
 def fit_affine(fixed_lps: Array, moving_lps: Array, start: Array) -> Array:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ctatlas.imaging.compiled import inlined, kernel
-from ctatlas.imaging.interpolate import Point, vector_at
+from ctatlas.imaging.interpolate import vector_at
 from ctatlas.imaging.resample import map_points
+from ctatlas.imaging.vectors import Point, determinant, square
 from ctatlas.jobs.threads import run_split
 from ctatlas.model.grid import Array, Grid, apply_affine, turn_vectors
 from ctatlas.model.transform import Transform
@@ -34,20 +35,6 @@ def compose(first: Transform, second: Transform, grid: Grid) -> Transform:
     return through_points(grid, moving, second.affine @ first.affine)
 
 
-@inlined
-def _square(a: Point) -> float:
-    return a[0] * a[0] + a[1] * a[1] + a[2] * a[2]
-
-
-@inlined
-def _determinant(a: Point, b: Point, c: Point) -> float:
-    return (
-        a[0] * (b[1] * c[2] - b[2] * c[1])
-        + a[1] * (b[2] * c[0] - b[0] * c[2])
-        + a[2] * (b[0] * c[1] - b[1] * c[0])
-    )
-
-
 @kernel
 def _miss(shift: Array, x: float, y: float, z: float, goal: Point) -> Point:
     u, v, w = vector_at(shift, (x, y, z))
@@ -63,7 +50,7 @@ def _solve_points(start: int, stop: int, shift: Array, rounds: int, points: Arra
         x, y, z = goal[0] - u, goal[1] - v, goal[2] - w
         miss, stride = _miss(shift, x, y, z, goal), 1.0
         for _ in range(rounds):
-            size = _square(miss)
+            size = square(miss)
             if size < _CLOSE_CELLS**2:
                 break
             # Each miss is measured from where the point lands now, which gives the derivatives.
@@ -71,14 +58,14 @@ def _solve_points(start: int, stop: int, shift: Array, rounds: int, points: Arra
             a = _miss(shift, x + _PROBE_CELLS, y, z, here)
             b = _miss(shift, x, y + _PROBE_CELLS, z, here)
             c = _miss(shift, x, y, z + _PROBE_CELLS, here)
-            volume = max(_determinant(a, b, c), LEAST_JACOBIAN * _PROBE_CELLS**3)
+            volume = max(determinant(a, b, c), LEAST_JACOBIAN * _PROBE_CELLS**3)
             scale = stride * _PROBE_CELLS / volume
-            i = x - scale * _determinant(miss, b, c)
-            j = y - scale * _determinant(a, miss, c)
-            k = z - scale * _determinant(a, b, miss)
+            i = x - scale * determinant(miss, b, c)
+            j = y - scale * determinant(a, miss, c)
+            k = z - scale * determinant(a, b, miss)
             trial = _miss(shift, i, j, k, goal)
             # A very short step is taken even uphill, to get across the kink between two cells.
-            if _square(trial) < size or stride < 0.03:
+            if square(trial) < size or stride < 0.03:
                 x, y, z, miss, stride = i, j, k, trial, min(2 * stride, 1.0)
             else:
                 stride /= 3
@@ -124,7 +111,7 @@ def _squeezed_at_corner(cell: Array) -> bool:
     squeezed = False
     for n in range(8):
         a, b, c = _edge(cell, n & 6, 0), _edge(cell, n & 5, 1), _edge(cell, n & 3, 2)
-        volume, box = _determinant(a, b, c), _square(a) * _square(b) * _square(c)
+        volume, box = determinant(a, b, c), square(a) * square(b) * square(c)
         squeezed |= (volume < LEAST_JACOBIAN) | (volume**2 < _LEAST_SQUARENESS**2 * box)
     return squeezed
 
@@ -144,7 +131,7 @@ def _may_fold_inside(cell: Array, sums: Array) -> bool:
             for third in range(4):
                 cy, cx = third >> 1, third & 1
                 c = _edge(cell, 2 * cy + cx, 2)
-                sums[9 * (az + bz) + 3 * (ay + cy) + bx + cx] += _determinant(a, b, c)
+                sums[9 * (az + bz) + 3 * (ay + cy) + bx + cx] += determinant(a, b, c)
     least = sums[0]
     for n in range(27):
         least = min(least, sums[n])

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ctatlas.files.atomic import check_output
+from ctatlas.files.atomic import check_ending, check_output
 from ctatlas.files.scans import read_scan
-from ctatlas.files.transforms import check_transform_name, write_transform
+from ctatlas.files.transforms import write_transform
 from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.imaging.body import body
 from ctatlas.jobs.progress import SILENT, Progress
@@ -50,7 +50,7 @@ def register_files(
     progress: Progress = SILENT,
 ) -> Transform:
     """Register two scan files or DICOM folders, and write the transform as an ITK `.h5` file."""
-    check_transform_name(Path(out))
+    check_ending(Path(out), ".h5")
     check_output(Path(out))
     target, source = thread_map(read_scan, (fixed, moving))
     transform = register(target, source, method, progress)

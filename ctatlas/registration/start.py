@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +35,12 @@ _POSES = [
     np.linalg.matrix_power(_QUARTER_ROLL, quarters) @ np.diag([end, 1, end])
     for end in (1, -1)
     for quarters in range(4)
+]
+#: For a body part that may lie askew: turns of half a radian either way about each axis.
+TILTS = [
+    np.roll([[1, 0, 0], [0, np.cos(a), -np.sin(a)], [0, np.sin(a), np.cos(a)]], axis, (0, 1))
+    for axis in range(3)
+    for a in (-0.5, 0.5)
 ]
 
 
@@ -109,12 +116,14 @@ def _best_trial(fixed: Pyramid, moving: Pyramid, guesses: list[Transform]) -> St
     return max(thread_map(trial, guesses), key=lambda start: start.score)
 
 
-def find_start(fixed: Pyramid, moving: Pyramid) -> Start:
+def find_start(fixed: Pyramid, moving: Pyramid, tilts: Sequence[Array] = ()) -> Start:
     """Try the likeliest translations with a quick registration each, and keep the best.
 
     If none is convincing, the patient may lie otherwise than the header says: try that too.
     """
-    upright = _best_trial(fixed, moving, _likely_shifts(fixed, moving, _POSES[0], 4))
+    likely = _likely_shifts(fixed, moving, _POSES[0], 4)
+    likely += thread_map(lambda tilt: _likely_shifts(fixed, moving, tilt, 1)[0], tilts)
+    upright = _best_trial(fixed, moving, likely)
     if upright.score >= _SURE_SCORE:
         return upright
     guesses = thread_map(lambda pose: _likely_shifts(fixed, moving, pose, 2), _POSES[1:])

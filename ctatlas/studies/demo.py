@@ -7,22 +7,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ctatlas.bones.bootstrap import build_bone_atlas
+from ctatlas.bones.inside import mesh_labels
+from ctatlas.bones.subjects import BoneSubject, fit_bones
 from ctatlas.files.atomic import check_output, staged
+from ctatlas.files.bone_atlas import save_bone_atlas
+from ctatlas.files.bone_labels import read_bones
 from ctatlas.files.cohorts import read_cohort
 from ctatlas.files.images import write_image
 from ctatlas.files.organ_atlas import save_organ_atlas
 from ctatlas.files.scans import read_scan
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.errors import InputError
-from ctatlas.model.settings import DEFAULTS, OrganSettings
+from ctatlas.model.settings import DEFAULTS, BoneSettings, OrganSettings
 from ctatlas.organs.build import build_organ_atlas
 from ctatlas.organs.segment import segment
-from ctatlas.studies.batch import write_segmentation
-from ctatlas.studies.phantom import ORGANS, STRUCTURES, make_phantom
-from ctatlas.studies.report import write_report
-from ctatlas.studies.validation import Validation, scored_case
+from ctatlas.studies.bone_batch import write_fit
+from ctatlas.studies.bone_report import write_bone_report
+from ctatlas.studies.bone_validation import validate_bones
+from ctatlas.studies.organ_batch import write_segmentation
+from ctatlas.studies.organ_report import write_report
+from ctatlas.studies.organ_validation import Validation, scored_case
+from ctatlas.studies.phantom import BONES, ORGANS, STRUCTURES, make_phantom
+from ctatlas.studies.scores import Score, score
 
 _ATLAS = "phantom.ctatlas"
+_BONE_SETTINGS = BoneSettings(elements=30_000, iterations=2)
 
 
 def write_phantoms(
@@ -41,32 +51,62 @@ def write_phantoms(
     (folder / "dataset.json").write_text(json.dumps(about, indent=2), encoding="utf-8")
 
 
+def _organ_demo(folder: Path, settings: OrganSettings, progress: Progress) -> Validation:
+    cohort = read_cohort(folder / "cohort", structures=ORGANS)
+    building, segmenting = progress.split(len(cohort.subjects), 1)
+    atlas = replace(build_organ_atlas(cohort, settings, building), simulated=True)
+    save_organ_atlas(atlas, folder / _ATLAS)
+    unseen = read_cohort(folder / "unseen").subjects[0]
+    scan = read_scan(unseen.scan)
+    result = segment(atlas, scan, segmenting)
+    write_segmentation(result, scan, folder / f"{unseen.name}.seg.nrrd")
+    description = (
+        f"Simulated data: one unseen phantom, segmented with an atlas of {len(atlas.members)} "
+        "others. Phantoms are far easier than patients, so these are not clinical figures."
+    )
+    validation = Validation(description, settings, (scored_case(atlas, unseen, scan, result),))
+    write_report(validation, folder)
+    return validation
+
+
+def _bone_demo(folder: Path, progress: Progress) -> dict[str, Score]:
+    """Only the first phantom's labels are used, and the last phantom is held out."""
+    building, fitting, validating = progress.split(8, 1, 1)
+    first, *others = read_cohort(folder / "cohort").subjects
+    subjects = [BoneSubject(s.name, s.scan, held_out=s is others[-1]) for s in others]
+    masks = read_bones(first.outlines[0].path, BONES)
+    atlas, history = build_bone_atlas(
+        read_scan(first.scan), masks, subjects, _BONE_SETTINGS, progress=building
+    )
+    atlas = replace(atlas, simulated=True)
+    save_bone_atlas(atlas, folder / "bones" / _ATLAS, history)
+    unseen = read_cohort(folder / "unseen").subjects[0]
+    scan = read_scan(unseen.scan)
+    fit = fit_bones(atlas, scan, progress=fitting)
+    write_fit(fit, scan, folder / "bones" / f"{unseen.name}.vtu")
+    write_bone_report(
+        atlas, history, validate_bones(atlas, history, progress=validating), folder / "bones"
+    )
+    labels, truth = mesh_labels(fit.mesh, scan.grid), read_bones(unseen.outlines[0].path, BONES)
+    return {s.name: score(labels, s.value, mask.trimmed() or mask) for s, mask in truth.items()}
+
+
 def run_demo(
     out: str | Path,
     subjects: int = 6,
     settings: OrganSettings = DEFAULTS,
     progress: Progress = SILENT,
-) -> Validation:
-    """Make phantoms, build an atlas, segment one more phantom and write its report into `out`."""
+) -> tuple[Validation, dict[str, Score]]:
+    """Make phantoms, build both atlases, use them on one more phantom and write reports into `out`.
+
+    Returns that phantom's scores for the organs and for the bones.
+    """
     out = Path(out)
     check_output(out, folder=True)
     if out.exists() and any(out.iterdir()) and not (out / _ATLAS).exists():
         raise InputError(f"{out} has other files in it. Give the demo a new or empty folder.")
-    making, making_more, building, segmenting = progress.split(subjects, 1, 6 * subjects, 5)
+    making, making_more, organs, bones = progress.split(subjects, 1, 3 * subjects, 3 * subjects)
     with staged(out) as folder:
         write_phantoms(folder / "cohort", range(1, subjects + 1), settings.spacing_mm, making)
         write_phantoms(folder / "unseen", [0], settings.spacing_mm, making_more)
-        cohort = read_cohort(folder / "cohort", structures=ORGANS)
-        atlas = replace(build_organ_atlas(cohort, settings, building), simulated=True)
-        save_organ_atlas(atlas, folder / _ATLAS)
-        unseen = read_cohort(folder / "unseen").subjects[0]
-        scan = read_scan(unseen.scan)
-        result = segment(atlas, scan, segmenting)
-        write_segmentation(result, scan, folder / f"{unseen.name}.seg.nrrd")
-        description = (
-            f"Simulated data: one unseen phantom, segmented with an atlas of {subjects} others. "
-            "Phantoms are far easier than patients, so these are not clinical figures."
-        )
-        validation = Validation(description, settings, (scored_case(atlas, unseen, scan, result),))
-        write_report(validation, folder)
-    return validation
+        return _organ_demo(folder, settings, organs), _bone_demo(folder, bones)

@@ -12,7 +12,7 @@ from scipy.ndimage import map_coordinates
 from ctatlas.imaging.masks import points_in
 from ctatlas.model.grid import Array
 from ctatlas.model.structure import Structure
-from ctatlas.model.volume import Volume
+from ctatlas.model.volume import HuRange, Volume
 
 _TILE = 440
 _COLUMNS = 3
@@ -73,8 +73,9 @@ def _tile(
     labels: Volume,
     structures: Sequence[Structure],
     truth: Sequence[Volume],
+    window_hu: HuRange,
 ) -> Image.Image:
-    grey = np.interp(_values(scan, plane, 1, -1000), _WINDOW_HU, (0, 235))
+    grey = np.interp(_values(scan, plane, 1, -1000), window_hu, (0, 235))
     pixels = np.repeat(grey.astype(np.uint8)[..., None], 3, axis=2)
     for mask in truth:
         pixels[_outline(_values(mask, plane, 0, 0) > 0)] = 255
@@ -87,7 +88,11 @@ def _tile(
 
 
 def overlay_png(
-    scan: Volume, labels: Volume, structures: Sequence[Structure], truth: Sequence[Volume] = ()
+    scan: Volume,
+    labels: Volume,
+    structures: Sequence[Structure],
+    truth: Sequence[Volume] = (),
+    window_hu: HuRange = _WINDOW_HU,
 ) -> bytes:
     """Four axial and two coronal slices with the labels in colour, and any true masks in white."""
     planes, font = _planes(labels), ImageFont.load_default(15)
@@ -97,7 +102,7 @@ def overlay_png(
     draw = ImageDraw.Draw(picture)
     for n, plane in enumerate(planes):
         x, y = n % _COLUMNS * _TILE, n // _COLUMNS * _TILE
-        picture.paste(_tile(plane, scan, labels, structures, truth), (x, y))
+        picture.paste(_tile(plane, scan, labels, structures, truth, window_hu), (x, y))
         draw.text((x + 6, y + _TILE // 2), "R", "white", font, stroke_width=1, stroke_fill="black")
     for n, (name, colour) in enumerate(legend):
         draw.text(

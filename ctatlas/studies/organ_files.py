@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from ctatlas.files.atlases import subjects_table
 from ctatlas.files.atomic import check_output, staged
 from ctatlas.files.cohorts import read_cohort
 from ctatlas.files.organ_atlas import save_organ_atlas
 from ctatlas.files.tables import write_table
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.atlas import OrganAtlas
-from ctatlas.model.cohort import Cohort
+from ctatlas.model.cohort import Cohort, member_key
 from ctatlas.model.settings import DEFAULTS, OrganSettings
 from ctatlas.organs.build import build_organ_atlas
-from ctatlas.organs.members import member_key
-from ctatlas.studies.report import write_report
-from ctatlas.studies.validation import Validation, cross_validate
+from ctatlas.studies.organ_report import write_report
+from ctatlas.studies.organ_validation import Validation, cross_validate
 
 
 def _inputs(cohorts: Sequence[str | Path], cohort: Cohort) -> list[Path]:
@@ -38,7 +38,7 @@ def build_files(
     The atlas names no patient, so `<out>.subjects.csv` says which scan each member came from.
     """
     cohort, out = read_cohort(*cohorts, structures=structures), Path(out)
-    table = out.parent / f"{out.name}.subjects.csv"
+    table = subjects_table(out)
     for path in (out, table):
         check_output(path, _inputs(cohorts, cohort))
     atlas = build_organ_atlas(cohort, settings, progress)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from ctatlas.files.atomic import check_output, staged
@@ -15,32 +13,20 @@ from ctatlas.files.organ_atlas import load_organ_atlas
 from ctatlas.files.scans import find_scans, read_scan
 from ctatlas.files.tables import write_table
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.model.atlas import OrganAtlas
-from ctatlas.model.cohort import distinct_names
-from ctatlas.model.errors import InputError
 from ctatlas.model.segmentation import Measurement, Segmentation
 from ctatlas.model.volume import Volume
 from ctatlas.organs.segment import probability_percent, segment
+from ctatlas.studies.batches import Outcome, output_paths, run_batch
 from ctatlas.studies.overlay import overlay_png
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What became of one scan: its labels were written, or there is an error."""
-
-    scan: Path
-    labels: Path
-    measurements: tuple[Measurement, ...] = ()
-    error: str = ""
-
-
-def _write_volumes(path: Path, outcomes: Iterable[Outcome]) -> None:
+def _write_volumes(path: Path, outcomes: Iterable[Outcome[tuple[Measurement, ...]]]) -> None:
     rows: list[tuple[object, ...]] = []
     for outcome in outcomes:
-        name = stem(outcome.labels)
+        name = stem(outcome.output)
         rows += [
             (name, m.structure.name, m.structure.value, m.volume_ml, m.mean_hu, m.note)
-            for m in outcome.measurements
+            for m in outcome.result or ()
         ] or [(name, "", "", "", "", outcome.error)]
     write_table(path, ["scan", "structure", "label", "volume_ml", "mean_hu", "note"], rows)
 
@@ -62,34 +48,6 @@ def write_segmentation(
             write_image(percent, out / f"{name}.probabilities" / file)
 
 
-def _output_names(scans: Sequence[Path]) -> list[str]:
-    """The scans' own names; where these repeat, as `ct` does, with their folders' before them."""
-    repeats = Counter(map(stem, scans))
-    return distinct_names(
-        [
-            stem(s) if repeats[stem(s)] == 1 else f"{s.absolute().parent.name}_{stem(s)}"
-            for s in scans
-        ]
-    )
-
-
-def _segment_file(
-    atlas: OrganAtlas, path: Path, out: Path, progress: Progress, *, probabilities: bool
-) -> Outcome:
-    reading, segmenting, writing = progress.split(1, 10, 1)
-    reading.report(0, "Reading the scan")
-    scan = read_scan(path)
-    check_writable(out, scan.grid)
-    try:
-        result = segment(atlas, scan, segmenting)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    writing.report(0, "Writing")
-    write_segmentation(result, scan, out, probabilities=probabilities)
-    writing.report(1, "Writing")
-    return Outcome(path, out, result.measurements)
-
-
 def segment_files(
     atlas: str | Path,
     scans: Sequence[str | Path],
@@ -98,29 +56,31 @@ def segment_files(
     ending: str = ".nii.gz",
     probabilities: bool = False,
     progress: Progress = SILENT,
-) -> list[Outcome]:
+) -> list[Outcome[tuple[Measurement, ...]]]:
     """Segment files, DICOM folders or folders of them with the atlas file.
 
     For one scan `out` may be a file, whose ending picks the format. Otherwise it is a folder for
     files with `ending`, and a scan that is refused does not stop the others.
     """
     paths, out = find_scans(scans), Path(out)
-    to_file = not out.is_dir() and bool(image_ending(out) or (len(paths) == 1 and out.suffix))
-    if to_file and len(paths) > 1:
-        raise InputError(f"{out} names one file, but there are {len(paths)} scans. Give a folder.")
-    targets = [out] if to_file else [out / (name + ending) for name in _output_names(paths)]
+    targets = output_paths(paths, out, ending)
     for target in targets:
         check_writable(target)
         check_output(target, [*paths, Path(atlas)])
     progress.report(0, "Reading the atlas")
-    loaded, outcomes = load_organ_atlas(atlas), []
-    for path, target, part in zip(paths, targets, progress.split(*[1] * len(paths)), strict=True):
-        try:
-            outcomes.append(_segment_file(loaded, path, target, part, probabilities=probabilities))
-        except InputError as error:
-            outcomes.append(Outcome(path, target, error=str(error)))
-    if all(outcome.error for outcome in outcomes):
-        raise InputError("\n".join(outcome.error for outcome in outcomes))
-    if not to_file:
+    loaded = load_organ_atlas(atlas)
+
+    def job(path: Path, target: Path, part: Progress) -> tuple[Measurement, ...]:
+        reading, segmenting, writing = part.split(1, 10, 1)
+        reading.report(0, "Reading the scan")
+        scan = read_scan(path)
+        check_writable(target, scan.grid)
+        result = segment(loaded, scan, segmenting)
+        writing.report(0, "Writing")
+        write_segmentation(result, scan, target, probabilities=probabilities)
+        return result.measurements
+
+    outcomes = run_batch(job, paths, targets, progress)
+    if targets != [out]:
         _write_volumes(out / "volumes.csv", outcomes)
     return outcomes

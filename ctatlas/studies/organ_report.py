@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import base64
-import io
 from dataclasses import asdict, astuple, fields
-from importlib.resources import files
 from pathlib import Path
 
-import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
 from ctatlas.files.atomic import staged
 from ctatlas.files.tables import write_table
 from ctatlas.model.structure import Structure
+from ctatlas.studies.organ_validation import Validation
+from ctatlas.studies.pages import figure_png, render_page
 from ctatlas.studies.scores import Score, mean_score
-from ctatlas.studies.validation import Validation
 
 _COLUMNS = [field.name for field in fields(Score)]
 _PLOTTED = {
@@ -42,26 +39,17 @@ def _plots_png(by_structure: dict[Structure, list[Score]]) -> bytes:
             axes.vlines(getattr(mean_score(scores), column), row - 0.35, row + 0.35, "black")
         axes.set(title=title, xlim=(0, 1 if column == "dice" else None))
         axes.grid(axis="x", color="0.9")
-        axes.set_axisbelow(True)
-        axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(by_structure)), [s.name for s in by_structure], parse_math=False)
     panels[0].invert_yaxis()
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110, metadata={"Software": None})
-    return buffer.getvalue()
+    return figure_png(figure)
 
 
 def _page(validation: Validation) -> str:
     by_structure = validation.by_structure()
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["png"] = lambda data: (
-        "data:image/png;base64," + base64.b64encode(data).decode()
-    )
-    environment.filters["fixed"] = lambda x, digits: "-" if np.isnan(x) else f"{x:.{digits}f}"
     scored = [case for case in validation.cases if case.scores]
     scored.sort(key=lambda case: mean_score(list(case.scores.values())).dice)
-    source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return environment.from_string(source).render(
+    return render_page(
+        "organs.html",
         validation=validation,
         summary=[(s, len(scores), mean_score(scores)) for s, scores in by_structure.items()],
         structures=list(by_structure),

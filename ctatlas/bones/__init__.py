@@ -1,0 +1,1 @@
+"""The tetrahedral bone atlas: meshing, density, fitting and the bootstrap."""

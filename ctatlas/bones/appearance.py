@@ -1,0 +1,127 @@
+"""How the bones look in CT: what one subject shows, and the mean over a cohort (step 5)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ctatlas.bones.density import fit_density
+from ctatlas.bones.edges import profiles_in
+from ctatlas.bones.fit import MARGIN_MM
+from ctatlas.bones.inside import anchored
+from ctatlas.bones.mesher import mesh_bones
+from ctatlas.bones.topology import Topology
+from ctatlas.imaging.filters import isotropic
+from ctatlas.imaging.resample import resample
+from ctatlas.jobs.progress import SILENT, Progress
+from ctatlas.model.bone_atlas import BoneAtlas
+from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Array
+from ctatlas.model.mesh import Landmarks, TetMesh
+from ctatlas.model.settings import BoneSettings
+from ctatlas.model.shapes import ShapeModel
+from ctatlas.model.structure import Structure
+from ctatlas.model.transform import Transform
+from ctatlas.model.volume import FULL_HU, HuRange, Volume, common_range, hu_range
+
+#: The atlas's image has about this many voxels along the bones' longest side.
+_VOXELS_ALONG = 150
+#: The pose is found from a region at least this wide, however small the bone.
+_LEAST_REGION_MM = 170.0
+_FARTHEST_LANDMARK_MM = 40.0
+
+
+def density_in(mesh: TetMesh, scan: Volume, degree: int) -> Array | None:
+    """The density polynomials, unless the scan is clipped and so shows no density."""
+    return fit_density(mesh, scan, degree) if hu_range(scan)[1] == FULL_HU[1] else None
+
+
+@dataclass(frozen=True, eq=False)
+class Appearance:
+    """What one subject adds to the atlas, besides its shape. Arrays are float16, to save memory."""
+
+    hu: HuRange
+    density: Array | None
+    profiles: Array
+    #: Its scan on the grid of the atlas's surroundings; NaN beyond the scan. Few subjects need one.
+    warped: Array | None
+
+
+def appearance(
+    atlas: BoneAtlas, topology: Topology, scan: Volume, points: Array, from_atlas: Transform | None
+) -> Appearance:
+    """What the scan shows at a fitted mesh, and with a transform also around it."""
+    hu = common_range(atlas.hu, hu_range(scan))
+    density = density_in(atlas.mesh.at(points), scan, atlas.settings.degree)
+    near = scan.around(points, MARGIN_MM).clipped(hu)
+    profiles, warped = profiles_in(near, topology, points, atlas.profile_step_mm), None
+    if from_atlas:
+        grid = atlas.surroundings.grid
+        wide = scan.around(points, _margin_mm(points) + MARGIN_MM)
+        warped = resample(
+            isotropic(wide, grid.spacing_mm[0], hu), grid, from_atlas, outside=-1e4
+        ).array
+        warped = np.where(warped > -1e4, warped, np.nan).astype(np.float16)
+    halved = None if density is None else density.clip(-6e4, 6e4).astype(np.float16)
+    return Appearance(hu, halved, profiles.astype(np.float16), warped)
+
+
+def with_mean_appearance(atlas: BoneAtlas, seen: list[Appearance]) -> BoneAtlas:
+    """The atlas with the subjects' mean density, profiles and surroundings, in the same frame."""
+    hu = common_range(*(one.hu for one in seen))
+    densities = [one.density for one in seen if one.density is not None]
+    total, count = 1e-3 * atlas.surroundings.clipped(hu).array.astype(np.float32), 1e-3
+    for warped in (one.warped.astype(np.float32) for one in seen if one.warped is not None):
+        total += np.nan_to_num(warped.clip(*hu))
+        count = count + np.isfinite(warped)
+    return replace(
+        atlas,
+        hu=hu,
+        density=np.mean(densities, axis=0, dtype=np.float32) if densities else None,
+        profiles=np.mean([one.profiles.clip(*hu) for one in seen], axis=0, dtype=np.float32),
+        surroundings=Volume(np.rint(total / count).astype(np.int16), atlas.surroundings.grid),
+    )
+
+
+def _margin_mm(points: Array) -> float:
+    return float(max(MARGIN_MM, (_LEAST_REGION_MM - np.median(np.ptp(points, axis=0))) / 2))
+
+
+def template_atlas(
+    scan: Volume,
+    masks: Mapping[Structure, Volume],
+    landmarks: Landmarks | None,
+    settings: BoneSettings,
+    progress: Progress = SILENT,
+) -> BoneAtlas:
+    """The atlas of the one labelled scan (step 1): its mesh, and no modes."""
+    mesh = mesh_bones(masks, settings.elements, progress)
+    points, hu = mesh.points_lps, hu_range(scan)
+    if scan.grid.contains(points).mean() < 0.9:
+        raise InputError("The labels lie outside the template scan. Check that they belong to it.")
+    landmarks = landmarks or Landmarks((), np.zeros((0, 3)))
+    for name, point in zip(landmarks.names, landmarks.points_lps, strict=True):
+        if (gap := np.linalg.norm(points - point, axis=1).min()) > _FARTHEST_LANDMARK_MM:
+            raise InputError(
+                f"The landmark {name} is {gap:.0f} mm from the labelled bones. Place it on the "
+                "template scan, and check the file's coordinate system."
+            )
+    voxel_mm = float(np.cbrt(1000 * scan.grid.voxel_ml))
+    spacing_mm = float(max(np.ptp(points, axis=0).max() / _VOXELS_ALONG, min(voxel_mm, 1.5)))
+    around = isotropic(scan.around(points, _margin_mm(points)), spacing_mm, hu)
+    step_mm = float(np.clip(0.4 * voxel_mm, 0.3, 1.2))
+    near = scan.around(points, MARGIN_MM).clipped(hu)
+    return BoneAtlas(
+        settings,
+        mesh,
+        ShapeModel.of(points[None]),
+        density_in(mesh, scan, settings.degree),
+        hu,
+        Volume(np.rint(around.array).astype(np.int16), around.grid),
+        profiles_in(near, Topology(mesh), points, step_mm),
+        step_mm,
+        anchored(mesh, landmarks),
+        members=1,
+    )

@@ -1,0 +1,57 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ctatlas.model.settings import Settings
+
+Kind = TypeVar("Kind", bound=Settings)
+
+SCAN = "a NIfTI, NRRD or MetaImage file, or a DICOM folder"
+
+
+def add_command(group: Any, run: Callable[[Namespace], int | None]) -> ArgumentParser:
+    """A command named for the function, with its docstring as the help."""
+    command: ArgumentParser = group.add_parser(
+        run.__name__, help=run.__doc__, description=run.__doc__
+    )
+    command.set_defaults(run=run)
+    command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    return command
+
+
+def add_output(command: ArgumentParser, name: str, about: str) -> None:
+    command.add_argument("-o", "--output", metavar=name, type=Path, required=True, help=about)
+
+
+def add_atlas_and_scans(command: ArgumentParser) -> None:
+    command.add_argument("atlas", metavar="ATLAS")
+    command.add_argument("scans", metavar="SCAN", nargs="+", help=f"{SCAN}, or a folder of them")
+
+
+def add_structures(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--structures", metavar="NAME", nargs="+", default=(), help="names or label values to keep"
+    )
+
+
+def add_settings(command: ArgumentParser, kind: type[Settings], only: Collection[str] = ()) -> None:
+    group = command.add_argument_group("method")
+    for setting in (field for field in fields(kind) if not only or field.name in only):
+        group.add_argument(
+            "--" + setting.name.replace("_", "-"),
+            type=type(setting.default),
+            default=setting.default,
+            choices=setting.metadata.get("choices"),
+            metavar=None if "choices" in setting.metadata else "N",
+            help=f"{setting.metadata['about']} (default: {setting.default})",
+        )
+
+
+def settings_from(arguments: Namespace, kind: type[Kind]) -> Kind:
+    return kind(**{field.name: getattr(arguments, field.name) for field in fields(kind)})

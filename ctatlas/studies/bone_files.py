@@ -1,0 +1,154 @@
+"""Meshing and building a bone atlas, from input files to output files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ctatlas.bones.bootstrap import TEMPLATE_KEY, build_bone_atlas
+from ctatlas.bones.mesher import mesh_bones
+from ctatlas.bones.subjects import BoneSubject, finished
+from ctatlas.files.atlases import subjects_table
+from ctatlas.files.atomic import check_ending, check_output, staged
+from ctatlas.files.bone_atlas import save_bone_atlas
+from ctatlas.files.bone_labels import labels_by_name, read_bones
+from ctatlas.files.images import stem
+from ctatlas.files.landmarks import read_landmarks
+from ctatlas.files.meshes import write_mesh
+from ctatlas.files.scans import find_scans, read_scan
+from ctatlas.files.tables import write_table
+from ctatlas.jobs.progress import SILENT, Progress
+from ctatlas.model.bone_atlas import BoneAtlas, Iteration
+from ctatlas.model.cohort import member_key
+from ctatlas.model.errors import InputError
+from ctatlas.model.settings import BONE_DEFAULTS, BoneSettings
+from ctatlas.studies.batches import scan_names
+from ctatlas.studies.bone_batch import Extras, MeshFacts, write_fit
+
+SUBJECT_COLUMNS = ("member", "subject", "scan", "role", "fitted to", "mirrored", "failure")
+
+
+def mesh_file(
+    labels: str | Path,
+    out: str | Path,
+    *,
+    structures: Sequence[str] = (),
+    elements: int = BONE_DEFAULTS.elements,
+    progress: Progress = SILENT,
+) -> MeshFacts:
+    """Mesh the bones of a label file or a folder of masks, and write a `.vtu` file."""
+    check_ending(Path(out), ".vtu")
+    check_output(Path(out))
+    mesh = mesh_bones(read_bones(labels, structures), elements, progress)
+    write_mesh(mesh, out)
+    return MeshFacts.of(mesh)
+
+
+def _subjects(
+    template: Path,
+    scans: Sequence[str | Path],
+    mirror: Sequence[str | Path],
+    labels: str | Path | None,
+    hold_out: int,
+) -> list[BoneSubject]:
+    """The template, then the others. A scan and its mirror image are held out together."""
+    plain = [path for path in find_scans(scans) if path.resolve() != template.resolve()]
+    listed = [(path, False) for path in (template, *plain)] + [
+        (p, True) for p in find_scans(mirror)
+    ]
+    people = list(dict.fromkeys(path.resolve() for path, _ in listed))[1:]
+    if not 0 <= hold_out <= len(people):
+        raise InputError(f"{hold_out} scans cannot be held out of {len(people)}. Hold out fewer.")
+    held = {people[n] for n in np.random.default_rng(0).permutation(len(people))[:hold_out]}
+    own = labels_by_name(labels) if labels else {}
+    if labels and not any(stem(path) in own for path, _ in listed):
+        raise InputError(f"{labels} has no labels named like the scans. Give a folder that has.")
+    paths = list(dict.fromkeys(path for path, _ in listed))
+    names = dict(zip(paths, scan_names(paths), strict=True))
+    return [
+        BoneSubject(
+            names[path] + "-mirrored" * mirrored,
+            path,
+            own.get(stem(path)),
+            mirrored,
+            path.resolve() in held,
+        )
+        for path, mirrored in listed
+    ]
+
+
+def _write_meshes(
+    atlas: BoneAtlas,
+    last: Iteration,
+    keyed: dict[str, BoneSubject],
+    folder: Path,
+    progress: Progress,
+) -> None:
+    shapes = {**last.members, **last.held_out}
+
+    def write(key: str) -> None:
+        subject, scan = keyed[key], read_scan(keyed[key].scan)
+        path = folder / f"{subject.name}.vtu"
+        extras = Extras(landmarks=Path("mrk.json") if atlas.anchors.names else None).beside(path)
+        write_fit(finished(atlas, scan, shapes[key], mirrored=subject.mirrored), scan, path, extras)
+
+    progress.map(write, list(shapes), "Writing meshes")
+
+
+def build_bone_files(
+    scans: Sequence[str | Path],
+    template: str | Path,
+    labels: str | Path,
+    out: str | Path,
+    settings: BoneSettings = BONE_DEFAULTS,
+    *,
+    structures: Sequence[str] = (),
+    landmarks: str | Path | None = None,
+    hold_out: int = 0,
+    subject_labels: str | Path | None = None,
+    mirror: Sequence[str | Path] = (),
+    meshes: str | Path | None = None,
+    progress: Progress = SILENT,
+) -> dict[str, str]:
+    """Build an atlas from the labelled template and the scans, and save it.
+
+    `hold_out` scans, drawn at random, stay out of the statistics. Scans with labels in the folder
+    `subject_labels` are fitted to those. `mirror` are scans of the other side. `meshes` is a folder
+    for every subject's mesh. Returns why each failed subject was kept out, by its name.
+    """
+    out = Path(out)
+    first, *subjects = _subjects(Path(template), scans, mirror, subject_labels, hold_out)
+    inputs = [Path(labels), Path(landmarks or labels), *(s.scan for s in (first, *subjects))]
+    for path in (out, subjects_table(out)):
+        check_output(path, inputs)
+    if meshes:
+        check_output(Path(meshes), folder=True)
+    points, masks = landmarks and read_landmarks(landmarks), read_bones(labels, structures)
+    building, writing = progress.split(3 * (settings.iterations + 1), 1 if meshes else 0)
+    atlas, history = build_bone_atlas(
+        read_scan(template), masks, subjects, settings, landmarks=points or None, progress=building
+    )
+    keyed = {TEMPLATE_KEY: replace(first, labels=Path(labels))}
+    keyed |= {member_key(n): subject for n, subject in enumerate(subjects)}
+    failures = history[-1].failures
+    rows = [
+        (
+            key,
+            s.name,
+            s.scan.absolute(),
+            "held out" if s.held_out else "member",
+            "labels" if s.labels else "image",
+            "yes" if s.mirrored else "no",
+            failures.get(key, ""),
+        )
+        for key, s in keyed.items()
+    ]
+    with staged(out.parent) as scratch:
+        save_bone_atlas(atlas, scratch / out.name, history)
+        write_table(subjects_table(scratch / out.name), SUBJECT_COLUMNS, rows)
+    if meshes:
+        _write_meshes(atlas, history[-1], keyed, Path(meshes), writing)
+    return {keyed[key].name: reason for key, reason in failures.items()}
