@@ -10,7 +10,8 @@ import numpy as np
 
 from ctatlas.bones.appearance import Appearance, appearance, template_atlas, with_mean_appearance
 from ctatlas.bones.compare import agree, compare
-from ctatlas.bones.fit import Fitter
+from ctatlas.bones.fit import MARGIN_MM, Fitter
+from ctatlas.bones.edges import EdgeModel
 from ctatlas.bones.quality import Angles, untangled
 from ctatlas.bones.subjects import BoneSubject, as_fitted, fault_of
 from ctatlas.bones.surface import separated
@@ -114,6 +115,12 @@ def _averaged(
     )
 
 
+def _recentred(atlas: BoneAtlas, topology: Topology, template: Volume, points: Array) -> BoneAtlas:
+    edges = EdgeModel(topology, atlas.profiles, atlas.profile_step_mm)
+    near = template.around(points, MARGIN_MM).clipped(atlas.hu)
+    return replace(atlas, profiles=edges.recentred(near, points))
+
+
 @serial_algebra()
 def build_bone_atlas(
     template: Volume,
@@ -167,6 +174,8 @@ def build_bone_atlas(
             atlas,
             _averaged(atlas, topology, [latest[key] for key in seen], list(seen.values())),
         )
+        if TEMPLATE_KEY in latest:
+            atlas = _recentred(atlas, topology, template, latest[TEMPLATE_KEY])
         change = compare(old, atlas, topology.triangles) if history else None
         history.append(
             Iteration(

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from scipy import ndimage
 
 from ctatlas.bones.quality import Angles
 from ctatlas.bones.surface import along_normals, pushed
@@ -14,21 +16,27 @@ from ctatlas.model.grid import Array
 from ctatlas.model.volume import Volume
 
 #: A profile reaches this many steps to either side of the surface.
-REACH = 7
-#: For each round: the steps searched to either side, and the rounds of smoothing.
-_ROUNDS = ((7, 4), (5, 2), (3, 1), (2, 1))
+REACH = 10
+
+
+class Search(NamedTuple):
+    """One round. Lengths are in steps along the normal."""
+
+    steps: int
+    #: Rounds of pooling with the neighbouring vertices.
+    smoothing: int
+    #: Of the part of the profile that is compared.
+    width: float
+
+
+_SEARCHES = (Search(7, 4, 3.5), Search(5, 2, 3), Search(3, 1, 2.7), Search(2, 1, 2.7))
+
 #: What lies just outside counts most: inside, the cortex differs in thickness from bone to bone.
-_WEIGHTS = np.exp(-0.5 * ((np.arange(-REACH, REACH + 1) - 2.0) / 2.7) ** 2).astype(np.float32)
-_WEIGHTS /= _WEIGHTS.sum()
-#: Profiles that vary by less than this show no edge.
-_FLAT_HU = 150.0
-#: What moving the whole way costs, in correlation.
+_CENTRE_STEPS = 2
+#: A faint edge, next to this share of the usual contrast, counts for less.
+_FAINT = 0.7
+#: What moving seven steps costs, in correlation.
 _RELUCTANCE = 0.1
-
-
-def _standardised(profiles: Array) -> Array:
-    centred = profiles - (profiles @ _WEIGHTS)[..., None]
-    return np.asarray(centred / np.sqrt((centred * centred) @ _WEIGHTS + _FLAT_HU**2)[..., None])
 
 
 def profiles_in(
@@ -47,30 +55,67 @@ class EdgeModel:
     profiles: Array
     step_mm: float
 
-    def correlations(self, scan: Volume, points: Array, steps: int) -> Array:
-        """[surface vertex, shift] for shifts of up to so many steps; zero beyond the scan."""
-        found = profiles_in(scan, self.topology, points, self.step_mm, REACH + steps)
-        windows = _standardised(sliding_window_view(found, 2 * REACH + 1, axis=1))
-        expected = _standardised(self.topology.smoothed(self.profiles, 2)) * _WEIGHTS
-        seen = scan.grid.contains(points[self.topology.surface])
-        return np.asarray(np.einsum("vsp,vp->vs", windows, expected) * seen[:, None])
+    @cached_property
+    def _expected(self) -> Array:
+        return self.topology.smoothed(self.profiles.astype(np.float32), 2)
+
+    def _correlations(self, scan: Volume, points: Array, search: Search, faint: float) -> Array:
+        """[surface vertex, shift]; zero beyond the scan."""
+        found = profiles_in(scan, self.topology, points, self.step_mm, REACH + search.steps)
+        weights = np.exp(
+            -0.5 * ((np.arange(-REACH, REACH + 1) - _CENTRE_STEPS) / search.width) ** 2
+        )
+        weights = (weights / weights.sum()).astype(np.float32)
+        expected = self._expected - (self._expected @ weights)[:, None]
+        variances = (expected * expected) @ weights
+        floor = faint**2 * float(np.median(variances)) + 1
+        windows = np.lib.stride_tricks.sliding_window_view(found, len(weights), axis=1)
+        products = np.einsum("vsp,vp->vs", windows, expected * weights)
+        means, squares = (
+            ndimage.correlate1d(part, weights, axis=1)[:, REACH:-REACH]
+            for part in (found, found**2)
+        )
+        spreads = np.sqrt(
+            (np.maximum(squares - means**2, 0) + floor) * (variances[:, None] + floor)
+        )
+        return np.asarray(
+            products / spreads * scan.grid.contains(points[self.topology.surface])[:, None]
+        )
+
+    def agreement(self, scan: Volume, points: Array) -> Array:
+        """The correlation of scan and atlas at each surface vertex, from -1 to 1."""
+        return self._correlations(scan, points, Search(0, 0, 4), faint=0.15)[:, 0]
+
+    def _pooled(self, values: Array, points: Array, rounds: int) -> Array:
+        """In a mesh finer than the scan, more neighbours see the same voxels and must be pooled."""
+        fineness = max(round((5 * self.step_mm / self.topology.edge_mm(points)) ** 2), 1)
+        return self.topology.smoothed(values, rounds * fineness)
+
+    def _offsets_mm(self, scan: Volume, points: Array, search: Search) -> Array:
+        """How far outwards the profiles agree best, to a fraction of a step."""
+        shifts = np.arange(-search.steps, search.steps + 1)
+        scores = self._pooled(
+            self._correlations(scan, points, search, _FAINT), points, search.smoothing
+        )
+        scores = scores - _RELUCTANCE * (shifts / 7) ** 2
+        best = scores.argmax(axis=1).clip(1, len(shifts) - 2)
+        before, at, after = np.take_along_axis(scores, np.add.outer(best, [-1, 0, 1]), axis=1).T
+        finer = np.clip((after - before) / np.maximum(2 * (2 * at - before - after), 1e-6), -1, 1)
+        return self._pooled((shifts[best] + finer) * self.step_mm, points, search.smoothing // 2)
 
     def settled(self, scan: Volume, points: Array, angles: Angles) -> Array:
-        """The mesh with its surface where the profiles agree best, to a fraction of a step."""
-        # In a mesh finer than the scan, more neighbours see the same voxels and must be pooled.
-        fineness = max(round((5 * self.step_mm / self.topology.edge_mm(points)) ** 2), 1)
-        for steps, smoothing in _ROUNDS:
-            shifts = np.arange(-steps, steps + 1)
-            scores = self.topology.smoothed(
-                self.correlations(scan, points, steps), smoothing * fineness
-            )
-            scores = scores - _RELUCTANCE * (shifts / REACH) ** 2
-            best = scores.argmax(axis=1).clip(1, 2 * steps - 1)
-            before, at, after = np.take_along_axis(scores, best[:, None] + [-1, 0, 1], axis=1).T
-            finer = np.clip(
-                (after - before) / np.maximum(2 * (2 * at - before - after), 1e-6), -1, 1
-            )
-            outwards = (shifts[best] + finer) * self.step_mm
-            outwards = self.topology.smoothed(outwards, smoothing // 2 * fineness)
-            points = pushed(self.topology, points, outwards, angles)
+        """The mesh with its surface on the edge."""
+        for search in _SEARCHES:
+            points = pushed(self.topology, points, self._offsets_mm(scan, points, search), angles)
         return points
+
+    def recentred(self, scan: Volume, true_points: Array) -> Array:
+        """The profiles, shifted so that they find the edge of a labelled scan where it is.
+
+        Otherwise a small bias would add up from one iteration of the bootstrap to the next.
+        """
+        offsets = self._offsets_mm(scan, true_points, _SEARCHES[-1]) / self.step_mm
+        shifts = self._pooled(np.clip(offsets, -1.5, 1.5), true_points, 60)
+        rows, columns = np.indices(self.profiles.shape)
+        places = rows, columns - shifts[:, None]
+        return np.asarray(ndimage.map_coordinates(self.profiles, places, order=1, mode="nearest"))

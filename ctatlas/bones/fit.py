@@ -14,7 +14,7 @@ from ctatlas.bones.quality import Angles, untangled
 from ctatlas.bones.surface import on_labels, separated, smooth_field
 from ctatlas.bones.topology import Topology
 from ctatlas.imaging.body import body
-from ctatlas.imaging.filters import isotropic
+from ctatlas.imaging.filters import blur, isotropic
 from ctatlas.imaging.masks import regridded, window_of
 from ctatlas.imaging.resample import map_points
 from ctatlas.jobs.progress import SILENT, Progress
@@ -41,17 +41,21 @@ MARGIN_MM = 30.0
 #: Spacings are multiples of the voxels of the atlas's image. After each stage the shape is drawn
 #: back towards the modes, wholly at first and in the end not at all.
 _STAGES = (
-    (Round(4, 3, symmetric=True), Round(3, 2, symmetric=True)),
+    (Round(4, 3, symmetric=True), Round(3, 3, symmetric=True)),
     (Round(3, 2, symmetric=True),),
+    (Round(2, 3, symmetric=True),),
     (Round(2, 2, symmetric=True),),
-    (Round(2, 2, symmetric=True),),
-    (Round(1.5, 2), Round(1, 1), Round(1, 0)),
+    (Round(1.5, 2, symmetric=True), Round(1.5, 2, symmetric=True), Round(1, 1), Round(1, 0)),
 )
 #: Bones differ more smoothly than soft organs do.
-_STIFFNESS, _MEMORY = 150.0, 0.4
+_STIFFNESS, _MEMORY = 150.0, 0.3
 _LABEL_ROUNDS = (Round(2, 3, symmetric=True), Round(1.5, 1), Round(1.5, 0))
-#: Muscle and all below it become one dark value, and the range of bone fills the descriptors.
-_BONE_HU, _SHOWN_AS = (50.0, 500.0), (-125.0, 400.0)
+#: Fat and air look like muscle, and metal like cortex.
+_MUSCLE_HU, _CORTEX_HU = 30.0, 1000.0
+#: Taking off this share of the local mean makes cortex stand out from evenly bright bowel.
+_SHARPENING = 0.75
+#: The range that is then left, and the range of the descriptors that it is spread over.
+_BONE_HU, _SHOWN_AS = (50.0, 280.0), (-125.0, 400.0)
 _MOST_VERTICES = 10_000
 
 
@@ -69,7 +73,9 @@ class Placement:
 
 def _bone_image(volume: Volume, hu: HuRange) -> Pyramid:
     low, high = common_range(_BONE_HU, hu)
-    shares = np.clip((volume.array - low) / max(high - low, 1), 0, 1).astype(np.float32)
+    dense = np.clip(volume.array, _MUSCLE_HU, min(_CORTEX_HU, hu[1])).astype(np.float32)
+    sharp = dense - _SHARPENING * (blur(dense, 1.5) - _MUSCLE_HU)
+    shares = np.clip((sharp - low) / max(high - low, 1), 0, 1)
     return Pyramid(Volume(_SHOWN_AS[0] + shares * (_SHOWN_AS[1] - _SHOWN_AS[0]), volume.grid))
 
 
@@ -190,6 +196,6 @@ class Fitter:
         """The edge agreement of the worst bone, and the share of the surface beyond the scan."""
         surface = self.topology.surface
         seen, bones = crop.grid.contains(points[surface]), self.topology.bones[surface]
-        agreement = edges.correlations(crop, points, 0)[:, 0]
+        agreement = edges.agreement(crop, points)
         means = [agreement[seen & (bones == bone)].mean() for bone in np.unique(bones[seen])]
         return float(min(means, default=-1)), float(1 - seen.mean())

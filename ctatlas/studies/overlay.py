@@ -47,7 +47,7 @@ def _levels(positions: Array, values: Array, count: int) -> list[float]:
         best = int(cuts.sum(axis=0).argmax())
         levels.append(float(positions.min() + (best + 0.5) / 40 * np.ptp(positions)))
         cuts *= 1 - 0.8 * cuts[:, best, None]
-        cuts[:, max(best - 3, 0) : best + 4] = 0
+        cuts[:, np.abs(np.arange(40) - best) <= 20 / count] = 0
     return sorted(levels, reverse=True)
 
 
