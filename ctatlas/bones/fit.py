@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -38,18 +39,20 @@ REGISTRATIONS: dict[str, Registration] = {"blocks": register_dense, "demons": re
 FITTING_ANGLES = Angles(least=6, good=10, drag=0.05)
 MARGIN_MM = 30.0
 
+#: Bones differ more smoothly than soft organs, and a joint that is too narrow to see in coarse
+#: voxels must not be crossed. Only the last stage is supple.
+_FIRM = partial(Round, stiffness=250, memory=0.6, symmetric=True)
+_SUPPLE = partial(Round, stiffness=150, memory=0.3)
 #: Spacings are multiples of the voxels of the atlas's image. After each stage the shape is drawn
 #: back towards the modes, wholly at first and in the end not at all.
 _STAGES = (
-    (Round(4, 3, symmetric=True), Round(3, 3, symmetric=True)),
-    (Round(3, 2, symmetric=True),),
-    (Round(2, 3, symmetric=True),),
-    (Round(2, 2, symmetric=True),),
-    (Round(1.5, 2, symmetric=True), Round(1.5, 2, symmetric=True), Round(1, 1), Round(1, 0)),
+    (_FIRM(4, 3), _FIRM(3, 3)),
+    (_FIRM(3, 2),),
+    (_FIRM(2, 2),),
+    (_FIRM(1.5, 2),),
+    (_FIRM(1.5, 2), _SUPPLE(1.5, 2, symmetric=True), _SUPPLE(1, 1), _SUPPLE(1, 0)),
 )
-#: Bones differ more smoothly than soft organs do.
-_STIFFNESS, _MEMORY = 150.0, 0.3
-_LABEL_ROUNDS = (Round(2, 3, symmetric=True), Round(1.5, 1), Round(1.5, 0))
+_LABEL_ROUNDS = (_SUPPLE(2, 3, symmetric=True), _SUPPLE(1.5, 2, symmetric=True), _SUPPLE(1, 0))
 #: Fat and air look like muscle, and metal like cortex.
 _MUSCLE_HU, _CORTEX_HU = 30.0, 1000.0
 #: Taking off this share of the local mean makes cortex stand out from evenly bright bowel.
@@ -105,8 +108,7 @@ class Fitter:
         self._some = slice(None, None, len(atlas.mesh.points_lps) // _MOST_VERTICES + 1)
 
     def _scaled(self, rounds: Sequence[Round]) -> list[Round]:
-        firm = (replace(r, stiffness=_STIFFNESS, memory=_MEMORY) for r in rounds)
-        return [replace(r, spacing_mm=r.spacing_mm * self._voxel_mm) for r in firm]
+        return [replace(r, spacing_mm=r.spacing_mm * self._voxel_mm) for r in rounds]
 
     def _similarity(self, scan: Volume, hu: HuRange) -> Array:
         """Where the mean shape lies in the whole scan, to begin with."""
@@ -133,7 +135,9 @@ class Fitter:
         mean = self.atlas.mesh.points_lps
         fixed = _bone_image(self._image.around(mean, MARGIN_MM / 2), hu)
         moving, transform = _bone_image(isotropic(crop, self._voxel_mm), hu), start
-        stages = zip(_STAGES, np.linspace(0, 1, len(_STAGES)), strict=True)
+        # The more modes there are, the longer they hold the shape.
+        holding = min(0.5 + len(self.atlas.model.modes) / 2, 3)
+        stages = zip(_STAGES, np.linspace(0, 1, len(_STAGES)) ** holding, strict=True)
         for rounds, weight in progress.over(stages, len(_STAGES), "Deforming"):
             transform = self._register(fixed, moving, transform, self._scaled(rounds))
             if weight < 1:

@@ -32,7 +32,7 @@ _LESSONS = ((None, False), (None, True), (4, False), (2, True))
 _VOXELS_PER_LESSON = 8000
 _MOST_VOXELS = 3_000_000
 _STEPS_PER_STRUCTURE = 1500
-#: How far a lone member's labels are pushed about to stand in for a prior.
+#: How far a member's own labels are pushed about, to stand in for voters that it lacks.
 _PUSH_MM = 3.0
 
 
@@ -88,7 +88,10 @@ def _lessons(
     for voters, altered in _LESSONS:
         priors = usual | {n: _pushed(member, n, random) for n in member.masks if n not in usual}
         for name, ballot in ballots.items():
-            if voters and voters < len(ballot.votes):
+            # One or two voters may all be far off, which alone would teach distrust of any prior.
+            if voters and len(ballot.votes) <= 2 and name in member.masks:
+                priors[name] = _pushed(member, name, random)
+            elif voters and voters < len(ballot.votes):
                 priors[name] = fuse(ballot, random.choice(len(ballot.votes), voters, replace=False))
         yield with_other_contrast(image, random) if altered else image, priors
 
