@@ -26,9 +26,10 @@ from ctatlas.model.volume import Volume
 
 MIRROR = np.diag([-1.0, 1, 1, 1])
 
-_LEAST_AGREEMENT = 0.4
+#: Good fits reach 0.77 or more, and fits to another part of the body about 0.4.
+_LEAST_AGREEMENT = 0.6
 #: Phantoms match each other far better than they match a patient.
-_LEAST_PHANTOM_AGREEMENT = 0.75
+_LEAST_PHANTOM_AGREEMENT = 0.8
 _MOST_UNSEEN = 0.4
 
 

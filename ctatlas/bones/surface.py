@@ -16,7 +16,7 @@ from ctatlas.model.mesh import TetMesh
 from ctatlas.model.volume import Volume
 
 #: Smoothing leaves each voxel's centre at least this far on its own side of zero.
-_MARGIN = 0.12
+_MARGIN = 0.4
 #: Barycentric points of each triangle that are tested against the other bones.
 _PROBES = (
     np.array([[6, 0, 0], [0, 6, 0], [0, 0, 6], [3, 3, 0], [0, 3, 3], [3, 0, 3], [2, 2, 2]]) / 6
@@ -30,8 +30,10 @@ def smooth_field(mask: Volume) -> Volume:
     bordered = mask.bordered(2)
     signs = np.where(bordered.array, np.float32(1), np.float32(-1))
     field = signs
-    for _ in range(3):
-        field = blur(field, 0.7)
+    for _ in range(2):
+        # Adding back the blur of what a blur takes away keeps thin bone from shrinking.
+        smooth = blur(field, 0.7)
+        field = smooth + blur(field - smooth, 0.7)
         field *= signs
         np.maximum(field, _MARGIN, out=field)
         field *= signs
