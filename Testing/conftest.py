@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
-from making import SPACING_MM, phantom
+from making import SPACING_MM, bone_masks, bone_phantom, phantom
 
 import ctatlas
+from ctatlas.cli.main import main
+from ctatlas.files.images import write_image
+from ctatlas.imaging.masks import points_in
+from ctatlas.model.mesh import Landmarks
 from ctatlas.studies.demo import write_phantoms
-from ctatlas.studies.phantom import ORGANS
+from ctatlas.studies.phantom import BONES, ORGANS, STRUCTURES
 
 
 @pytest.fixture(params=range(5))
@@ -37,3 +41,32 @@ def atlas(atlas_file):
 @pytest.fixture(scope="session")
 def segmentation(atlas):
     return ctatlas.segment(atlas, phantom(0).scan)
+
+
+@pytest.fixture(scope="session")
+def bone_folder(tmp_path_factory):
+    """Phantom 1 is the template, one of 2 to 5 is held out, and 0 is kept out of every atlas."""
+    folder = tmp_path_factory.mktemp("bones")
+    for seed in range(1, 6):
+        write_image(bone_phantom(seed).scan, folder / "scans" / f"p{seed}.nrrd")
+        path = folder / "labels" / f"p{seed}.seg.nrrd"
+        ctatlas.write_labels(bone_phantom(seed).labels, STRUCTURES, path)
+    centres = [points_in(mask).mean(axis=0) for mask in bone_masks(1).values()]
+    ctatlas.write_landmarks(Landmarks(BONES, np.array(centres)), folder / "points.mrk.json")
+    line = (
+        "bones build {0}/scans --template {0}/scans/p1.nrrd --labels {0}/labels/p1.seg.nrrd "
+        "-o {0}/atlas --structures sacrum hip_right 9 --elements 12000 --iterations 1 "
+        "--landmarks {0}/points.mrk.json --hold-out 1 --meshes {0}/meshes"
+    )
+    assert main([word.format(folder) for word in line.split()]) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bone_atlas(bone_folder):
+    return ctatlas.load_bone_atlas(bone_folder / "atlas")
+
+
+@pytest.fixture(scope="session")
+def bone_fit(bone_atlas):
+    return ctatlas.fit_bones(bone_atlas, bone_phantom(0).scan)

@@ -1,5 +1,6 @@
 """Inputs that several test files make."""
 
+import csv
 import itertools
 from functools import cache
 
@@ -9,9 +10,12 @@ from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
+from ctatlas.bones.mesher import mesh_bones
+from ctatlas.cli.main import main
 from ctatlas.model.grid import Grid, affine_matrix
+from ctatlas.model.structure import Structure
 from ctatlas.model.volume import Volume
-from ctatlas.studies.phantom import STRUCTURES, make_phantom
+from ctatlas.studies.phantom import BONES, STRUCTURES, make_phantom
 
 SPACING_MM = 4.0
 VALUES = {structure.name: structure.value for structure in STRUCTURES}
@@ -85,3 +89,37 @@ def write_dicom(volume, folder, prefix="slice", series=None, **tags):
         data.update(tags)
         data.save_as(folder / f"{prefix}{name}", enforce_file_format=True)
     return folder
+
+
+def shape_mask(inside, spacing=(1.0, 1.0, 1.0), reach_mm=34):
+    """A mask of the points (x, y, z) for which `inside` holds."""
+    size = tuple(int(2 * reach_mm / step) for step in spacing)
+    origin = -(np.array(size) - 1) / 2 * spacing + 0.13
+    grid = Grid(size, affine_matrix(np.diag(spacing), origin))
+    return Volume(inside(*np.moveaxis(grid.points_lps(), -1, 0)), grid)
+
+
+@cache
+def ball_mesh():
+    """Of radius 20 mm around the origin."""
+    ball = shape_mask(lambda x, y, z: x**2 + y**2 + z**2 < 400)
+    return mesh_bones({Structure("ball", 1): ball}, 6000)
+
+
+@cache
+def bone_phantom(seed):
+    return make_phantom(seed, (3, 3, 3))
+
+
+def bone_masks(seed, names=BONES):
+    labels = bone_phantom(seed).labels
+    chosen = (structure for structure in STRUCTURES if structure.name in names)
+    return {s: Volume(labels.array == s.value, labels.grid).trimmed(2) for s in chosen}
+
+
+def run(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))

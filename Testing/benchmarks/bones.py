@@ -129,7 +129,8 @@ def main():
         for column in found[0]:
             values = [row[column] for row in found]
             print(
-                f"{method}, {column}: mean {np.mean(values):.3f}, {min(values):.3f} to {max(values):.3f}"
+                f"{method}, {column}: mean {np.mean(values):.3f}, "
+                f"{min(values):.3f} to {max(values):.3f}"
             )
 
 

@@ -1,23 +1,13 @@
-import csv
 import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from making import SPACING_MM, phantom, write_dicom
+from making import SPACING_MM, phantom, run, table, write_dicom
 
 import ctatlas
-from ctatlas.cli.main import main
 from ctatlas.files.images import read_image, write_image
-
-
-def run(*arguments):
-    return main([str(argument) for argument in arguments])
-
-
-def table(path):
-    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
 
 
 def files_in(folder):
@@ -125,12 +115,12 @@ def test_validate_scores_every_scan(cohort_folder, tmp_path):
 
 
 def test_the_demo_scores_an_unseen_phantom_and_says_it_is_simulated(tmp_path):
-    validation = ctatlas.run_demo(
-        tmp_path / "demo", 2, ctatlas.OrganSettings(spacing_mm=SPACING_MM)
-    )
+    settings = ctatlas.OrganSettings(spacing_mm=3)
+    validation, bones = ctatlas.run_demo(tmp_path / "demo", 3, settings)
+    assert min(score.dice for score in bones.values()) > 0.88
     assert next(iter(validation.means().values())).dice > 0.94
     assert "Simulated data" in (tmp_path / "demo" / "report.html").read_text(encoding="utf-8")
-    assert ctatlas.describe_atlas(tmp_path / "demo" / "phantom.ctatlas").members == 2
+    assert ctatlas.describe_atlas(tmp_path / "demo" / "phantom.ctatlas").members == 3
 
 
 def test_only_the_first_run_announces_compiling(scan, tmp_path):

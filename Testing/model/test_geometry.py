@@ -34,4 +34,6 @@ def test_trimming_keeps_each_voxel_where_it_was(random):
 
 def test_a_clipped_scan_is_told_from_a_whole_one():
     assert hu_range(small_scan()) == FULL_HU
+    faint = small_scan().array - 400 * (small_scan().array > 400)
+    assert hu_range(Volume(faint, small_scan().grid)) == FULL_HU
     assert hu_range(small_scan().clipped(SOFT_TISSUE_HU)) == SOFT_TISSUE_HU

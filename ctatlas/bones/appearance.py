@@ -14,7 +14,7 @@ from ctatlas.bones.inside import anchored
 from ctatlas.bones.mesher import mesh_bones
 from ctatlas.bones.topology import Topology
 from ctatlas.imaging.filters import isotropic
-from ctatlas.imaging.resample import resample
+from ctatlas.imaging.resample import resample, sample
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_atlas import BoneAtlas
 from ctatlas.model.errors import InputError
@@ -30,6 +30,8 @@ from ctatlas.model.volume import FULL_HU, HuRange, Volume, common_range, hu_rang
 _VOXELS_ALONG = 150
 #: The pose is found from a region at least this wide, however small the bone.
 _LEAST_REGION_MM = 170.0
+#: Even fatty marrow is mostly brighter than this.
+_FAT_HU = -20.0
 _FARTHEST_LANDMARK_MM = 40.0
 
 
@@ -68,19 +70,25 @@ def appearance(
     return Appearance(hu, halved, profiles.astype(np.float16), warped)
 
 
+def _mean(arrays: list[Array]) -> Array:
+    return np.asarray(np.mean(arrays, axis=0, dtype=np.float32))
+
+
 def with_mean_appearance(atlas: BoneAtlas, seen: list[Appearance]) -> BoneAtlas:
     """The atlas with the subjects' mean density, profiles and surroundings, in the same frame."""
     hu = common_range(*(one.hu for one in seen))
     densities = [one.density for one in seen if one.density is not None]
-    total, count = 1e-3 * atlas.surroundings.clipped(hu).array.astype(np.float32), 1e-3
+    # Where no subject reaches, the old surroundings remain.
+    count = np.full(atlas.surroundings.grid.shape, 1e-3, np.float32)
+    total = count * atlas.surroundings.clipped(hu).array
     for warped in (one.warped.astype(np.float32) for one in seen if one.warped is not None):
         total += np.nan_to_num(warped.clip(*hu))
-        count = count + np.isfinite(warped)
+        count += np.isfinite(warped)
     return replace(
         atlas,
         hu=hu,
-        density=np.mean(densities, axis=0, dtype=np.float32) if densities else None,
-        profiles=np.mean([one.profiles.clip(*hu) for one in seen], axis=0, dtype=np.float32),
+        density=_mean(densities) if densities else None,
+        profiles=_mean([one.profiles.clip(*hu) for one in seen]),
         surroundings=Volume(np.rint(total / count).astype(np.int16), atlas.surroundings.grid),
     )
 
@@ -99,8 +107,13 @@ def template_atlas(
     """The atlas of the one labelled scan (step 1): its mesh, and no modes."""
     mesh = mesh_bones(masks, settings.elements, progress)
     points, hu = mesh.points_lps, hu_range(scan)
-    if scan.grid.contains(points).mean() < 0.9:
-        raise InputError("The labels lie outside the template scan. Check that they belong to it.")
+    near = scan.around(points, MARGIN_MM).clipped(hu)
+    inner = points[mesh.elements[::10]].mean(axis=1)
+    if scan.grid.contains(points).mean() < 0.9 or np.mean(sample(near, inner) > _FAT_HU) < 0.7:
+        raise InputError(
+            "The labels do not lie on bone in the template scan. Check that they belong to it, "
+            "and that both have their original origin and orientation."
+        )
     landmarks = landmarks or Landmarks((), np.zeros((0, 3)))
     for name, point in zip(landmarks.names, landmarks.points_lps, strict=True):
         if (gap := np.linalg.norm(points - point, axis=1).min()) > _FARTHEST_LANDMARK_MM:
@@ -112,7 +125,6 @@ def template_atlas(
     spacing_mm = float(max(np.ptp(points, axis=0).max() / _VOXELS_ALONG, min(voxel_mm, 1.5)))
     around = isotropic(scan.around(points, _margin_mm(points)), spacing_mm, hu)
     step_mm = float(np.clip(0.4 * voxel_mm, 0.3, 1.2))
-    near = scan.around(points, MARGIN_MM).clipped(hu)
     return BoneAtlas(
         settings,
         mesh,

@@ -10,8 +10,8 @@ import numpy as np
 
 from ctatlas.bones.appearance import Appearance, appearance, template_atlas, with_mean_appearance
 from ctatlas.bones.compare import agree, compare
-from ctatlas.bones.fit import MARGIN_MM, Fitter
 from ctatlas.bones.edges import EdgeModel
+from ctatlas.bones.fit import MARGIN_MM, Fitter
 from ctatlas.bones.quality import Angles, untangled
 from ctatlas.bones.subjects import BoneSubject, as_fitted, fault_of
 from ctatlas.bones.surface import separated
@@ -168,7 +168,8 @@ def build_bone_atlas(
         seen = {key: one.appearance for key, one in fits.items() if one.appearance}
         if not seen:
             raise InputError(
-                f"No fit could be used; for the template, {fits[TEMPLATE_KEY].fault}. Check its labels."
+                f"No fit could be used; for the template, {fits[TEMPLATE_KEY].fault}. "
+                "Check its labels."
             )
         old, atlas = (
             atlas,

@@ -1,4 +1,4 @@
-"""Fits the atlas to a scan: similarity, mode matching, local deformation, then the edge (step 6)."""
+"""Fits the atlas to a scan: similarity, mode matching, local deformation and edge (step 6)."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ class Fitter:
         if image_weight == 1:
             return points
         plausible = self.atlas.model.nearest(points)
-        return plausible + image_weight * (points - plausible)
+        return np.asarray(plausible + image_weight * (points - plausible))
 
     def _following(self, transform: Transform, points: Array) -> Transform:
         grid = self._image.grid.rescaled(4 * self._voxel_mm)

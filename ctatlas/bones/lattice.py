@@ -78,7 +78,7 @@ def _snapped_and_split(field: Volume, cell_mm: float) -> tuple[Array, Array, Arr
             points[nearer[edge]], signs[nearer[edge]] = cuts[edge], 0
 
     # Every element splits its cut edges in one order, long ones first, so that faces stay matched.
-    count, whole = len(points), []
+    count, whole = len(points), [elements[:0]]
     points, signs = (
         np.concatenate([points, cuts]),
         np.concatenate([signs, np.zeros(len(cuts), int)]),
@@ -104,10 +104,10 @@ def _without_specks(elements: Array) -> Array:
 
 
 def stuffed(field: Volume, cell_mm: float) -> tuple[Array, Array]:
-    """Points and elements that fill where the field is positive. Both are empty if it is too small."""
+    """Points and elements that fill where the field is positive; none if that is too small."""
     points, signs, elements = _snapped_and_split(field, cell_mm)
     corners, elements = signs[elements], elements.astype(np.int32)
-    kept = (corners > 0).any(axis=1)
+    kept = corners.max(axis=1) > 0
     flush = np.flatnonzero((corners == 0).all(axis=1))
     kept[flush] = (qualities(points, elements[flush]) > _LEAST_SURFACE_QUALITY) & (
         sample(field, points[elements[flush]].mean(axis=1)) > 0

@@ -7,6 +7,7 @@ cut to that shape, and the mesh is then drawn onto the true surface as far as it
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from scipy import ndimage
@@ -38,7 +39,7 @@ _FEWEST_ELEMENTS = 24
 
 
 def _thickened(mask: Volume, cell_mm: float) -> Volume:
-    """Positive in the blurred mask, and within half a cell of what is too thin to survive a blur."""
+    """Positive in the blurred mask, and within half a cell of what is too thin for a blur."""
     border = int(np.ceil(cell_mm / mask.grid.spacing_mm.min()))
     grid = mask.bordered(border).grid.upright().rescaled(cell_mm / _VOXELS_PER_CELL)
     shares = rescale(mask.bordered(1), grid).array
@@ -86,7 +87,7 @@ def _first_cell_mm(masks: Mapping[Structure, Volume], elements: int) -> float:
 def _lattice_mesh(masks: Mapping[Structure, Volume], elements: int) -> TetMesh:
     cell_mm = _first_cell_mm(masks, elements)
     for _ in range(4):
-        parts = list(thread_map(lambda mask, size=cell_mm: _filled(mask, size), masks.values()))
+        parts = list(thread_map(partial(_filled, cell_mm=cell_mm), masks.values()))
         ratio = max(sum(len(own) for _, own in parts), 1) / elements
         if abs(ratio - 1) < _COUNT_TOLERANCE:
             break

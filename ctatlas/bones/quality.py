@@ -66,7 +66,7 @@ def qualities(points: Array, elements: Array) -> Array:
 
 
 def least_angle_degrees(mesh: TetMesh) -> float:
-    """How close any dihedral angle comes to 0 or 180 degrees; negative if an element is inverted."""
+    """How close any dihedral angle comes to 0 or 180 degrees; negative for an inverted element."""
     return math.degrees(math.asin(max(qualities(mesh.points_lps, mesh.elements).min(), -1)))
 
 

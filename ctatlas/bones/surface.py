@@ -48,7 +48,9 @@ def along_normals(volume: Volume, points: Array, normals: Array, offsets_mm: Arr
 def pushed(topology: Topology, points: Array, outwards_mm: Array, angles: Angles) -> Array:
     """The mesh with each surface vertex moved along its normal, as far as the angles allow."""
     shifts = topology.spread_inwards(topology.normals(points) * outwards_mm[:, None])
-    return moved_towards(topology, points, points + shifts, angles, free=shifts.any(axis=1))
+    return moved_towards(
+        topology, points, points + shifts, angles, free=np.abs(shifts).max(axis=1) > 0
+    )
 
 
 def _to_zero_level(field: Volume, points: Array, normals: Array, reach_mm: float) -> Array:

@@ -9,7 +9,7 @@ from ctatlas.model.grid import Array
 from ctatlas.model.mesh import EDGES, TetMesh, outer_faces
 
 
-def _averaging(first: Array, second: Array, count: int) -> sparse.csr_array:
+def _averaging(first: Array, second: Array, *, count: int) -> sparse.csr_array:
     """The matrix that gives each vertex the mean of its neighbours and itself."""
     own = np.arange(count)
     rows, columns = np.concatenate([first, second, own]), np.concatenate([second, first, own])
@@ -35,8 +35,12 @@ class Topology:
         #: The elements around vertex v are `stars[star_starts[v] : star_starts[v + 1]]`.
         self.stars = np.argsort(self.elements.ravel(), kind="stable") // 4
         self.star_starts = np.concatenate([[0], np.bincount(self.elements.ravel()).cumsum()])
-        self._neighbours = _averaging(*self.elements[:, EDGES].reshape(-1, 2).T, count)
-        self._along = _averaging(local.ravel(), local[:, [1, 2, 0]].ravel(), len(self.surface))
+        self._neighbours = _averaging(
+            *(self.elements[:, end].ravel() for end in EDGES.T), count=count
+        )
+        self._along = _averaging(
+            local.ravel(), local[:, [1, 2, 0]].ravel(), count=len(self.surface)
+        )
         faces = np.repeat(np.arange(len(local)), 3)
         self._touching = sparse.csr_array((np.ones(local.size), (local.ravel(), faces)))
 

@@ -58,9 +58,7 @@ def _print_bone_atlas(summary: BoneSummary) -> None:
     if rows:
         print_table(("iteration", "mean moved mm", "modes moved mm", "overlap"), rows)
     if not summary.simulated:
-        print(
-            "It holds each subject's bone shapes and their mean image. Guard it as you do the scans."
-        )
+        print("It holds each subject's bones and their mean image. Guard it as you do the scans.")
 
 
 def print_atlas(path: str | Path) -> None:

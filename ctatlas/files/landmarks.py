@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +26,12 @@ _FCSV_COLUMNS = "id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label"
 _Rows = list[tuple[str, list[float]]]
 
 
-def _in_lps(position: list[float] | list[str], system: str) -> list[float]:
+def _in_lps(position: Sequence[float | str], system: str) -> list[float]:
     return [float(x) * sign for x, sign in zip(position, _TO_LPS[system.upper()], strict=True)]
 
 
 def _json_rows(text: str) -> _Rows:
-    rows = []
+    rows: _Rows = []
     for markup in json.loads(text)["markups"]:
         for point in markup["controlPoints"]:
             name = str(point.get("label") or len(rows) + 1)

@@ -22,7 +22,7 @@ class BoneAtlas:
     model: ShapeModel
     #: Mean Bernstein coefficients in HU, [element, coefficient]. None if all scans were clipped.
     density: Array | None
-    #: The Hounsfield units that all members show. `surroundings` and `profiles` are clipped to them.
+    #: The Hounsfield units that all members show. The two images below are clipped to them.
     hu: HuRange
     #: The mean of the members' scans, warped to the mean shape.
     surroundings: Volume

@@ -68,7 +68,9 @@ def hu_range(scan: Volume) -> HuRange:
     """The part of `FULL_HU` that a scan can show: narrower if it was clipped to a window."""
     sample = scan.array[:, ::2, ::2]
     low, high = float(sample.min()), float(sample.max())
-    return (low if low > -900 else FULL_HU[0], high if high < 700 else FULL_HU[1])
+    # A window's top shows as a heap of equal values, which faint bones alone do not make.
+    capped = high < FULL_HU[1] and np.count_nonzero(sample == high) > 10 + 1e-4 * sample.size
+    return (low if low > -900 else FULL_HU[0], high if capped else FULL_HU[1])
 
 
 def common_range(*ranges: HuRange) -> HuRange:

@@ -33,7 +33,7 @@ _NOTABLY_UNSEEN = 0.002
 
 @dataclass(frozen=True)
 class Extras:
-    """More files to write for a fit. With several scans, each name follows the scan's in the folder."""
+    """More files to write for a fit. In an output folder, each name follows the scan's."""
 
     labels: Path | None = None
     surface: Path | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple, fields
 from itertools import groupby
 from pathlib import Path
@@ -35,7 +35,7 @@ from ctatlas.studies.pages import figure_png, render_page
 from ctatlas.studies.scores import mean_score
 
 #: A title, what the x axis counts, and named lines of (x, y) points.
-_Panel = tuple[str, str, dict[str, list[tuple[float, float]]]]
+_Panel = tuple[str, str, Mapping[str, Sequence[tuple[float, float]]]]
 
 _LABEL_COLUMNS = ("dice", "mean_surface_distance_mm", "hd95_mm")
 

@@ -20,7 +20,7 @@ _LIGHT = np.array([-0.3, -0.4, -0.87])
 
 
 def _tile(corners: Array, colours: Array) -> Image.Image:
-    """Far triangles are painted first. `corners` are [triangle, corner, right down away] in pixels."""
+    """Paints far triangles first. `corners` are pixels, as [triangle, corner, right down away]."""
     normals = np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
     lit = np.maximum(normals @ _LIGHT / (np.linalg.norm(normals, axis=1) + 1e-12), 0)
     shades = (colours * (0.3 + 0.7 * lit[:, None])).astype(int).tolist()
