@@ -156,3 +156,14 @@ def test_the_bootstrap_stops_at_a_mean_that_forgets_its_template(sacra):
         matrix = alignment(points[triangles[:, 0]], surface.centres_lps[nearest], scale=False)
         points = apply_affine(matrix, points)
     assert surface.mean_distance_mm(Surface(points, triangles)) < 0.5
+
+
+def test_bootstrapping_does_not_roughen_the_surface(sacra):
+    atlas, history = sacra(1, [2, 3], iterations=6, tolerance_mm=0)
+    topology = Topology(atlas.mesh)
+
+    def roughness(points):
+        normals = topology.normals(points)
+        return np.linalg.norm(normals - topology.smoothed(normals, 1), axis=1).mean()
+
+    assert roughness(history[-1].members["m001"]) < 1.2 * roughness(history[0].members["m001"])

@@ -25,7 +25,7 @@ from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array
 from ctatlas.model.mesh import Landmarks
 from ctatlas.model.settings import BONE_DEFAULTS, BoneSettings
-from ctatlas.model.shapes import ShapeModel, aligned_together, alignment
+from ctatlas.model.shapes import ShapeModel, alignment
 from ctatlas.model.structure import Structure
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
@@ -41,6 +41,8 @@ _MOST_UNSEEN = 0.05
 _LEAST_SHORTFALL, _SHORTFALL_DEVIATIONS = 0.15, 6
 #: So many subjects make the mean surroundings. More would only take memory.
 _MOST_WARPED = 24
+#: Among more members, one's own quirks lie beyond the three deviations that a fit may use.
+_SMALL_COHORT = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +78,14 @@ def _fitted(
     )
 
 
+def _without_own_modes(fitter: Fitter, last: Iteration, key: str) -> Fitter:
+    """In a small cohort a member's wrong fit becomes a mode, which would hold it there for good."""
+    others = [shape for other, shape in last.members.items() if other != key]
+    if key not in last.members or not others or len(others) > _SMALL_COHORT:
+        return fitter
+    return fitter.with_modes(ShapeModel.of(fitter.atlas.placed(others)))
+
+
 def _without_outliers(fits: dict[str, _Fitted]) -> dict[str, _Fitted]:
     usual = [
         f.edge_agreement for f in fits.values() if f.appearance and f.edge_agreement is not None
@@ -101,9 +111,7 @@ def _averaged(
 ) -> BoneAtlas:
     """The atlas of the members' shapes and appearances (steps 4, 5 and 7)."""
     frame = old.mesh.points_lps
-    model = ShapeModel.of(
-        aligned_together(shapes, frame, scale=old.settings.alignment == "similarity")
-    )
+    model = ShapeModel.of(old.placed(shapes))
     mesh = old.mesh.at(untangled(topology, model.mean_lps, frame, _MEAN_ANGLES))
     mesh = separated(topology, mesh, _MEAN_ANGLES)
     atlas = with_mean_appearance(old, seen)
@@ -146,6 +154,7 @@ def build_bone_atlas(
     def fit(fitter: Fitter, key: str) -> _Fitted:
         if key in keyed:
             subject, warp = keyed[key], key in members[:_MOST_WARPED]
+            fitter = _without_own_modes(fitter, history[-1], key) if history else fitter
             scan, labels = as_fitted(*subject.read(fitter.atlas), mirrored=subject.mirrored)
             return _fitted(
                 fitter, scan, labels, latest.get(key), held_out=subject.held_out, warp=warp

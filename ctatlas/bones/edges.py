@@ -29,7 +29,7 @@ class Search(NamedTuple):
     width: float
 
 
-_SEARCHES = (Search(7, 4, 3.5), Search(5, 2, 3), Search(3, 1, 2.7), Search(2, 1, 2.7))
+_SEARCHES = (Search(7, 6, 3.5), Search(5, 3, 3), Search(3, 2, 2.7), Search(2, 1, 2.7))
 
 #: What lies just outside counts most: inside, the cortex differs in thickness from bone to bone.
 _CENTRE_STEPS = 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +22,7 @@ from ctatlas.imaging.resample import map_points
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_atlas import BoneAtlas
 from ctatlas.model.grid import Array, apply_affine
-from ctatlas.model.shapes import alignment
+from ctatlas.model.shapes import ShapeModel, alignment
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import HuRange, Volume, common_range, hu_range
 from ctatlas.registration.affine import register_affine
@@ -106,6 +107,12 @@ class Fitter:
             around = render_density(atlas.mesh, atlas.density, around.grid, around.array)
         self._image = around
         self._some = slice(None, None, len(atlas.mesh.points_lps) // _MOST_VERTICES + 1)
+
+    def with_modes(self, model: ShapeModel) -> Fitter:
+        """The same atlas, held by other modes."""
+        other = copy.copy(self)
+        other.atlas = replace(self.atlas, model=model)
+        return other
 
     def _scaled(self, rounds: Sequence[Round]) -> list[Round]:
         return [replace(r, spacing_mm=r.spacing_mm * self._voxel_mm) for r in rounds]

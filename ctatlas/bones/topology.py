@@ -8,15 +8,17 @@ from scipy import sparse
 from ctatlas.model.grid import Array
 from ctatlas.model.mesh import EDGES, TetMesh, outer_faces
 
+#: With less, averaging would invert a zigzag, and an edge search on averages would then grow it.
+_OWN_SHARE = 0.4
+
 
 def _averaging(first: Array, second: Array, *, count: int) -> sparse.csr_array:
-    """The matrix that gives each vertex the mean of its neighbours and itself."""
-    own = np.arange(count)
-    rows, columns = np.concatenate([first, second, own]), np.concatenate([second, first, own])
-    links = sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), (count, count))
+    """The matrix that moves each vertex's value towards the mean of its neighbours'."""
+    ends = np.concatenate([first, second]), np.concatenate([second, first])
+    links = sparse.csr_array((np.ones(2 * len(first), np.float32), ends), (count, count))
     counts = np.diff(links.indptr)
-    links.data = np.repeat(1 / counts, counts).astype(np.float32)
-    return links
+    links.data = np.repeat((1 - _OWN_SHARE) / counts, counts).astype(np.float32)
+    return links + _OWN_SHARE * sparse.eye_array(count, dtype=np.float32, format="csr")
 
 
 class Topology:
@@ -70,7 +72,7 @@ class Topology:
     def spread_inwards(self, shifts_on_surface: Array) -> Array:
         """Shifts for all vertices, in which the inner ones follow the surface."""
         shifts = np.zeros((len(self.bones), 3), np.float32)
-        for _ in range(8):
+        for _ in range(12):
             shifts = self._neighbours @ shifts
             shifts[self.surface] = shifts_on_surface
         return shifts

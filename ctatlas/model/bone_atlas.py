@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ctatlas.model.grid import Array
 from ctatlas.model.mesh import Anchors, Landmarks, TetMesh
 from ctatlas.model.settings import BoneSettings
-from ctatlas.model.shapes import ShapeModel
+from ctatlas.model.shapes import ShapeModel, aligned_together
 from ctatlas.model.volume import HuRange, Volume
 
 
@@ -33,6 +33,11 @@ class BoneAtlas:
     members: int
     #: Whether the members are phantoms, so that it must not be used on a patient.
     simulated: bool = False
+
+    def placed(self, shapes: Sequence[Array]) -> Array:
+        """The shapes aligned with each other as the settings say, and posed like the mean."""
+        scale = self.settings.alignment == "similarity"
+        return aligned_together(shapes, self.mesh.points_lps, scale=scale)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_atlas import BoneAtlas, Iteration
 from ctatlas.model.grid import Array, apply_affine
 from ctatlas.model.mesh import outer_faces
-from ctatlas.model.shapes import ShapeModel, aligned_together, alignment
+from ctatlas.model.shapes import ShapeModel, alignment
 from ctatlas.model.volume import Volume
 from ctatlas.studies.scores import Score, score
 
@@ -83,10 +83,6 @@ def _mode_counts(available: int) -> list[int]:
     return [count for count in _MODE_COUNTS if count < available] + [available]
 
 
-def _placed(atlas: BoneAtlas, shapes: Sequence[Array], frame: Array) -> Array:
-    return aligned_together(shapes, frame, scale=atlas.settings.alignment == "similarity")
-
-
 def approximations(model: ShapeModel, shape: Array, vertices: Array | slice) -> Array:
     """[modes used, vertex, xyz]: the shape from 0, 1, 2... modes (equations 2 and 3).
 
@@ -103,9 +99,7 @@ def _residuals(atlas: BoneAtlas, history: Sequence[Iteration], number: int) -> I
     triangles, _ = outer_faces(atlas.mesh.elements)
     outer, inner = np.unique(triangles), _sampled(len(atlas.mesh.points_lps))
     vertices = np.concatenate([inner, outer[_sampled(len(outer))]])
-    model = ShapeModel.of(
-        _placed(atlas, list(history[number].members.values()), atlas.mesh.points_lps)
-    )
+    model = ShapeModel.of(atlas.placed(list(history[number].members.values())))
     counts = _mode_counts(len(model.modes))
     for truth, shapes in (("own", history[number].held_out), ("last", history[-1].held_out)):
         errors = []
@@ -191,7 +185,7 @@ def validate_bones(
     )
     drawing.report(0, "Drawing populations")
     vertices, last = _sampled(len(atlas.mesh.points_lps)), history[-1]
-    placed = _placed(atlas, list(last.members.values()), atlas.model.mean_lps)[:, vertices]
+    placed = atlas.placed(list(last.members.values()))[:, vertices]
     populations = list(_populations(placed, [shape[vertices] for shape in last.held_out.values()]))
     modes = list(_mode_qualities(atlas.model, placed, vertices))
     scores = scoring.map(
