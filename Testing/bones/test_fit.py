@@ -167,3 +167,9 @@ def test_bootstrapping_does_not_roughen_the_surface(sacra):
         return np.linalg.norm(normals - topology.smoothed(normals, 1), axis=1).mean()
 
     assert roughness(history[-1].members["m001"]) < 1.2 * roughness(history[0].members["m001"])
+
+
+def test_labels_of_the_wrong_bone_are_refused(bone_atlas):
+    left_as_right = {8: next(iter(bone_masks(0, ["left hip"]).values()))}
+    with pytest.raises(ctatlas.InputError, match="fit failed"):
+        ctatlas.fit_bones(bone_atlas, bone_phantom(0).scan, left_as_right)

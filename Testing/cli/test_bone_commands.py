@@ -140,6 +140,10 @@ def test_left_bones_with_labels_join_a_cohort_of_right_ones(bone_folder, tmp_pat
         ("mesh {f}/scans/p1.nrrd -o {out}/m.vtu", "is a scan"),
         ("build {f}/scans {template} -o {out}/a --hold-out 9", "cannot be held out"),
         ("build {template} -o {f}/scans/p1.nrrd", "one of the inputs"),
+        (
+            "build {template} -o {out}/a --landmarks {f}/meshes/p1.mrk.json --meshes {f}/meshes",
+            "one of the inputs",
+        ),
         ("build {template} --template {f}/scans/p4.nrrd -o {out}/a --structures 7", "not lie on"),
         ("fit {f}/atlas {f}/scans/p2.nrrd -o {out}/m.vtu --labels-out {f}/scans/p2.nrrd", "inputs"),
         ("fit {organs} {f}/scans/p2.nrrd -o {out}/m.vtu", "not the bone atlas"),

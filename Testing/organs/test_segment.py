@@ -87,3 +87,12 @@ def test_progress_runs_forwards_to_the_end(atlas):
     ctatlas.segment(atlas, phantom(0).scan, ctatlas.Progress(lambda done, _: seen.append(done)))
     assert np.diff(seen).min() > -1e-9
     assert (seen[0], seen[-1]) == pytest.approx((0, 1))
+
+
+def test_an_atlas_of_phantoms_refuses_what_is_only_like_a_phantom(atlas):
+    scan = phantom(0).scan
+    texture = smooth_field(np.random.default_rng(0), scan.grid, 45, sigma=1.5).array[..., 0]
+    lifelike = ctatlas.Volume(scan.array + texture, scan.grid)
+    assert overlaps(ctatlas.segment(atlas, lifelike).labels)[0] > 0.85
+    with pytest.raises(ctatlas.InputError, match="demo's phantoms"):
+        ctatlas.segment(replace(atlas, simulated=True), lifelike)

@@ -64,7 +64,7 @@ def _fitted(
     warp: bool,
 ) -> _Fitted:
     placement = fitter.place(scan, masks, start_lps)
-    fault = fault_of(fitter, placement, labelled=bool(masks))
+    fault = fault_of(fitter, placement, masks)
     if placement and not fault and placement.unseen > _MOST_UNSEEN:
         fault = f"{placement.unseen:.0%} of the surface is beyond the scan"
     if fault or placement is None:

@@ -69,9 +69,9 @@ class Placement:
 
     points_lps: Array
     from_atlas: Transform
-    #: The scan around the bones, as float32 and clipped to what the atlas shows.
-    crop: Volume
+    #: How like the atlas the scan looks across the surface of the worst bone, from -1 to 1.
     edge_agreement: float
+    #: The share of the surface that lies beyond the scan.
     unseen: float
 
 
@@ -194,17 +194,15 @@ class Fitter:
         if masks:
             fields = {value: smooth_field(mask) for value, mask in masks.items()}
             points = on_labels(topology, points, fields, FITTING_ANGLES)
-        elif atlas.settings.image_weight < 1:
+        judged = self._judged(edges, crop, points)
+        if not masks and atlas.settings.image_weight < 1:
             blend = self._towards_modes(points, atlas.settings.image_weight)
             points = untangled(topology, blend, mean, FITTING_ANGLES)
         points = separated(topology, atlas.mesh.at(points), FITTING_ANGLES).points_lps
         finishing.report(1, "Finding the edge")
-        return Placement(
-            points, self._following(transform, points), crop, *self._judged(edges, crop, points)
-        )
+        return Placement(points, self._following(transform, points), *judged)
 
     def _judged(self, edges: EdgeModel, crop: Volume, points: Array) -> tuple[float, float]:
-        """The edge agreement of the worst bone, and the share of the surface beyond the scan."""
         surface = self.topology.surface
         seen, bones = crop.grid.contains(points[surface]), self.topology.bones[surface]
         agreement = edges.agreement(crop, points)

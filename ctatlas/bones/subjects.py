@@ -10,6 +10,7 @@ import numpy as np
 
 from ctatlas.bones.appearance import density_in
 from ctatlas.bones.fit import Fitter, Placement
+from ctatlas.bones.inside import mesh_labels
 from ctatlas.bones.quality import least_angle_degrees
 from ctatlas.bones.surface import intruding_faces
 from ctatlas.files.bone_labels import read_subject_bones
@@ -19,17 +20,18 @@ from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_atlas import BoneAtlas, BoneFit
 from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array, Grid, apply_affine
-from ctatlas.model.mesh import Landmarks
+from ctatlas.model.mesh import Landmarks, TetMesh
 from ctatlas.model.shapes import aligned
 from ctatlas.model.structure import other_side
 from ctatlas.model.volume import Volume
 
 MIRROR = np.diag([-1.0, 1, 1, 1])
 
-#: Good fits reach 0.77 or more, and fits to another part of the body about 0.4.
+#: Good fits reach 0.7 or more, and fits to another part of the body about 0.4.
 _LEAST_AGREEMENT = 0.6
 #: Phantoms match each other far better than they match a patient.
 _LEAST_PHANTOM_AGREEMENT = 0.8
+_LEAST_LABEL_OVERLAP = 0.7
 _MOST_UNSEEN = 0.4
 
 
@@ -73,14 +75,23 @@ def as_fitted(
     return turned(scan), {value: turned(mask) for value, mask in masks.items()}
 
 
-def fault_of(fitter: Fitter, placement: Placement | None, *, labelled: bool) -> str:
+def _label_overlap(mesh: TetMesh, value: int, mask: Volume) -> float:
+    """Dice, within the mask's own grid."""
+    found = mesh_labels(mesh, mask.grid).array == value
+    return float(2 * np.sum(found & mask.array) / max(found.sum() + mask.array.sum(), 1))
+
+
+def fault_of(fitter: Fitter, placement: Placement | None, masks: Mapping[int, Volume]) -> str:
     """Why a fit cannot be trusted, or an empty string."""
     if placement is None or placement.unseen > _MOST_UNSEEN:
         return "the bones are not in the scan, or too little of them is"
     least = _LEAST_PHANTOM_AGREEMENT if fitter.atlas.simulated else _LEAST_AGREEMENT
-    if placement.edge_agreement < least and not labelled:
+    if placement.edge_agreement < least and len(masks) < len(fitter.atlas.mesh.structures):
         return f"the mesh does not lie on a bone's edge (agreement {placement.edge_agreement:.2f})"
     mesh = fitter.atlas.mesh.at(placement.points_lps)
+    for structure in (s for s in mesh.structures if s.value in masks):
+        if _label_overlap(mesh, structure.value, masks[structure.value]) < _LEAST_LABEL_OVERLAP:
+            return f"the mesh cannot be brought onto the labels of {structure.name}"
     if least_angle_degrees(mesh) <= 0 or len(intruding_faces(fitter.topology, mesh)):
         return "the mesh cannot follow the bones without overlapping itself"
     return ""
@@ -121,8 +132,9 @@ def fit_bones(
     A `Fitter` saves preparing the atlas for each scan, and can be given another registration.
     """
     fitter = atlas if isinstance(atlas, Fitter) else Fitter(atlas)
-    placement = fitter.place(*as_fitted(scan, masks or {}, mirrored=mirrored), progress=progress)
-    fault = fault_of(fitter, placement, labelled=bool(masks))
+    seen, own = as_fitted(scan, masks or {}, mirrored=mirrored)
+    placement = fitter.place(seen, own, progress=progress)
+    fault = fault_of(fitter, placement, own)
     if fault and fitter.atlas.simulated:
         raise InputError(
             "The atlas was built from the demo's phantoms and cannot fit a real scan. Label one "

@@ -124,8 +124,9 @@ def build_bone_files(
     inputs = [Path(labels), Path(landmarks or labels), *(s.scan for s in (first, *subjects))]
     for path in (out, subjects_table(out)):
         check_output(path, inputs)
-    if meshes:
-        check_output(Path(meshes), folder=True)
+    for subject in (first, *subjects):
+        for ending in (".vtu", ".mrk.json") if meshes else ():
+            check_output(Path(meshes or "") / (subject.name + ending), inputs)
     points, masks = landmarks and read_landmarks(landmarks), read_bones(labels, structures)
     building, writing = progress.split(3 * (settings.iterations + 1), 1 if meshes else 0)
     atlas, history = build_bone_atlas(
