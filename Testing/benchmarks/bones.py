@@ -117,6 +117,8 @@ def main():
             facts["intruding faces"] = len(intruding_faces(topology, mesh))
             landmarks = atlas.anchors.on(mesh.points_lps).points_lps
             rows["CTAtlas"].append(errors(mesh, landmarks, name) | facts)
+        # Afterwards, because a child's peak memory starts from that of this process.
+        for name in arguments.subjects:
             seconds, transform = greedy(
                 template.scan, subjects[name].scan, folder, arguments.shapes
             )
