@@ -60,6 +60,7 @@ _MUSCLE_HU, _CORTEX_HU = 30.0, 1000.0
 _SHARPENING = 0.75
 #: The range that is then left, and the range of the descriptors that it is spread over.
 _BONE_HU, _SHOWN_AS = (50.0, 280.0), (-125.0, 400.0)
+_BOWEL_HU = 500.0
 _MOST_VERTICES = 10_000
 
 
@@ -144,8 +145,12 @@ class Fitter:
         moving, transform = _bone_image(isotropic(crop, self._voxel_mm), hu), start
         # The more modes there are, the longer they hold the shape.
         holding = min(0.5 + len(self.atlas.model.modes) / 2, 3)
+        # Matching backwards seeks a bone for all that is bright. In a clipped scan that includes
+        # bowel with contrast, and only the modes keep the mesh off it.
+        both_ways = hu[1] > _BOWEL_HU or len(self.atlas.model.modes) > 0
         stages = zip(_STAGES, np.linspace(0, 1, len(_STAGES)) ** holding, strict=True)
         for rounds, weight in progress.over(stages, len(_STAGES), "Deforming"):
+            rounds = tuple(replace(r, symmetric=r.symmetric and both_ways) for r in rounds)
             transform = self._register(fixed, moving, transform, self._scaled(rounds))
             if weight < 1:
                 points = self._towards_modes(map_points(transform, mean), weight)
