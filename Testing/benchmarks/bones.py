@@ -112,7 +112,12 @@ def main():
                 f"{surface_mm(own, shapes(template.name)):.2f} mm, {seconds:.1f} s"
             )
         for name in arguments.subjects:
-            seconds, gb, mesh = fitted(atlas, arguments.atlas, subjects[name].scan, folder)
+            try:
+                seconds, gb, mesh = fitted(atlas, arguments.atlas, subjects[name].scan, folder)
+            except RuntimeError:
+                print(f"CTAtlas refused {name}, which counts as Dice 0")
+                rows["CTAtlas"].append({"Dice": 0})
+                continue
             facts = {"seconds": seconds, "GB": gb, "degrees": least_angle_degrees(mesh)}
             facts["intruding faces"] = len(intruding_faces(topology, mesh))
             landmarks = atlas.anchors.on(mesh.points_lps).points_lps
@@ -128,8 +133,8 @@ def main():
             )
             rows["greedy"].append(errors(own.at(points), landmarks, name) | {"seconds": seconds})
     for method, found in rows.items():
-        for column in found[0]:
-            values = [row[column] for row in found]
+        for column in max(found, key=len):
+            values = [row[column] for row in found if column in row]
             print(
                 f"{method}, {column}: mean {np.mean(values):.3f}, "
                 f"{min(values):.3f} to {max(values):.3f}"

@@ -63,7 +63,7 @@ def command(*arguments):
     with subprocess.Popen(line, stdout=subprocess.DEVNULL) as child:
         _, status, usage = os.wait4(child.pid, 0)
     if status:
-        raise SystemExit(f"{line} failed")
+        raise RuntimeError(f"{line} failed")
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
 
 

@@ -118,3 +118,14 @@ def test_surface_distances_are_exact():
     points, triangles = ball_mesh().points_lps, outer_faces(ball_mesh().elements)[0]
     apart = Surface(points, triangles).mean_distance_mm(Surface(1.1 * points, triangles))
     assert apart == pytest.approx(2, abs=0.05)
+
+
+def test_a_mesh_finer_than_its_labels_does_not_show_their_voxels():
+    ball = shape_mask(lambda x, y, z: x**2 + y**2 + z**2 < 400, (4, 4, 3))
+    mesh = mesh_bones({A: ball}, 50_000)
+    topology = Topology(mesh)
+    points = mesh.points_lps[topology.surface]
+    radii = np.linalg.norm(points, axis=1)
+    outwards = (topology.normals(mesh.points_lps) * points).sum(axis=1) / radii
+    assert np.abs(radii - 20).mean() < 0.5
+    assert outwards.min() > 0.6

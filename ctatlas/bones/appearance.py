@@ -122,7 +122,9 @@ def template_atlas(
                 "template scan, and check the file's coordinate system."
             )
     voxel_mm = float(np.cbrt(1000 * scan.grid.voxel_ml))
-    spacing_mm = float(max(np.ptp(points, axis=0).max() / _VOXELS_ALONG, min(voxel_mm, 1.5)))
+    spacing_mm = float(
+        max(np.ptp(points, axis=0).max() / _VOXELS_ALONG, min(voxel_mm, 1.5), 0.6 * voxel_mm)
+    )
     around = isotropic(scan.around(points, _margin_mm(points)), spacing_mm, hu)
     step_mm = float(np.clip(0.4 * voxel_mm, 0.3, 1.2))
     return BoneAtlas(

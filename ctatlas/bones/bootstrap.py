@@ -112,7 +112,10 @@ def _averaged(
     """The atlas of the members' shapes and appearances (steps 4, 5 and 7)."""
     frame = old.mesh.points_lps
     model = ShapeModel.of(old.placed(shapes))
-    mesh = old.mesh.at(untangled(topology, model.mean_lps, frame, _MEAN_ANGLES))
+    mean = EdgeModel(topology, old.profiles, old.profile_step_mm).without_ripples(
+        model.mean_lps, frame
+    )
+    mesh = old.mesh.at(untangled(topology, mean, frame, _MEAN_ANGLES))
     mesh = separated(topology, mesh, _MEAN_ANGLES)
     atlas = with_mean_appearance(old, seen)
     grid, resized = old.surroundings.grid, Transform(alignment(mesh.points_lps, frame, scale=True))

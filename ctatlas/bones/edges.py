@@ -13,6 +13,7 @@ from ctatlas.bones.quality import Angles
 from ctatlas.bones.surface import along_normals, pushed
 from ctatlas.bones.topology import Topology
 from ctatlas.model.grid import Array
+from ctatlas.model.shapes import aligned
 from ctatlas.model.volume import Volume
 
 #: A profile reaches this many steps to either side of the surface.
@@ -39,12 +40,26 @@ _FAINT = 0.7
 _RELUCTANCE = 0.1
 
 
+def fineness(topology: Topology, points: Array, step_mm: float) -> int:
+    """In a mesh finer than the scan, so many times more vertices see the same voxels."""
+    return max(round((5 * step_mm / topology.edge_mm(points)) ** 2), 1)
+
+
+def _normals(topology: Topology, points: Array, step_mm: float) -> Array:
+    """Without the bumps that the scan cannot show: moving along those would grow spikes."""
+    rounds = 3 * (fineness(topology, points, step_mm) - 1)
+    normals = topology.smoothed(topology.normals(points), rounds)
+    return np.asarray(normals / np.maximum(np.linalg.norm(normals, axis=1, keepdims=True), 1e-9))
+
+
 def profiles_in(
     scan: Volume, topology: Topology, points: Array, step_mm: float, reach: int = REACH
 ) -> Array:
     """The scan along the normal of each surface vertex, from inside to outside."""
     offsets = step_mm * np.arange(-reach, reach + 1)
-    return along_normals(scan, points[topology.surface], topology.normals(points), offsets)
+    return along_normals(
+        scan, points[topology.surface], _normals(topology, points, step_mm), offsets
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +102,9 @@ class EdgeModel:
         return self._correlations(scan, points, Search(0, 0, 4), faint=0.15)[:, 0]
 
     def _pooled(self, values: Array, points: Array, rounds: int) -> Array:
-        """In a mesh finer than the scan, more neighbours see the same voxels and must be pooled."""
-        fineness = max(round((5 * self.step_mm / self.topology.edge_mm(points)) ** 2), 1)
-        return self.topology.smoothed(values, rounds * fineness)
+        return self.topology.smoothed(
+            values, rounds * fineness(self.topology, points, self.step_mm)
+        )
 
     def _offsets_mm(self, scan: Volume, points: Array, search: Search) -> Array:
         """How far outwards the profiles agree best, to a fraction of a step."""
@@ -106,8 +121,21 @@ class EdgeModel:
     def settled(self, scan: Volume, points: Array, angles: Angles) -> Array:
         """The mesh with its surface on the edge."""
         for search in _SEARCHES:
-            points = pushed(self.topology, points, self._offsets_mm(scan, points, search), angles)
+            outwards = self._offsets_mm(scan, points, search)[:, None]
+            shifts = outwards * _normals(self.topology, points, self.step_mm)
+            extra = fineness(self.topology, points, self.step_mm) - 1
+            points = pushed(self.topology, points, self.topology.smoothed(shifts, extra), angles)
         return points
+
+    def without_ripples(self, points: Array, earlier: Array) -> Array:
+        """The shape, less those changes from an earlier one that are too fine for the scan to show."""
+        rounds = 8 * (fineness(self.topology, points, self.step_mm) - 1)
+        if not rounds:
+            return points
+        change = (points - aligned(earlier, points, scale=True))[self.topology.surface]
+        smooth = self.topology.smoothed(change, rounds)
+        smooth = smooth + self.topology.smoothed(change - smooth, rounds)
+        return points + self.topology.spread_inwards(smooth - change)
 
     def recentred(self, scan: Volume, true_points: Array) -> Array:
         """The profiles, shifted so that they find the edge of a labelled scan where it is.

@@ -197,7 +197,8 @@ class Fitter:
         if len(masks or ()) < len(atlas.mesh.structures):
             points = edges.settled(crop, points, FITTING_ANGLES)
         if masks:
-            fields = {value: smooth_field(mask) for value, mask in masks.items()}
+            edge_mm = topology.edge_mm(points)
+            fields = {value: smooth_field(mask, edge_mm) for value, mask in masks.items()}
             points = on_labels(topology, points, fields, FITTING_ANGLES)
         judged = self._judged(edges, crop, points)
         if not masks and atlas.settings.image_weight < 1:

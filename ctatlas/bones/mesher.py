@@ -84,8 +84,7 @@ def _first_cell_mm(masks: Mapping[Structure, Volume], elements: int) -> float:
     return float(np.roots([elements, 0, -4 * area_mm2, -12 * volume_mm3]).real.max())
 
 
-def _lattice_mesh(masks: Mapping[Structure, Volume], elements: int) -> TetMesh:
-    cell_mm = _first_cell_mm(masks, elements)
+def _lattice_mesh(masks: Mapping[Structure, Volume], elements: int, cell_mm: float) -> TetMesh:
     for _ in range(4):
         parts = list(thread_map(partial(_filled, cell_mm=cell_mm), masks.values()))
         ratio = max(sum(len(own) for _, own in parts), 1) / elements
@@ -119,10 +118,14 @@ def mesh_bones(
     BoneSettings(elements=elements)
     progress.report(0, "Meshing")
     masks = {structure: mask.upright() for structure, mask in masks.items()}
-    mesh = _lattice_mesh(masks, elements)
+    cell_mm = _first_cell_mm(masks, elements)
+    fields = dict(thread_map(lambda s: (s.value, smooth_field(masks[s], 0.7 * cell_mm)), masks))
+    for structure, mask in masks.items():
+        if (field := fields[structure.value]).grid.voxel_ml < 0.9 * mask.grid.voxel_ml:
+            masks[structure] = Volume(field.array > 0, field.grid)
+    mesh = _lattice_mesh(masks, elements, cell_mm)
     progress.report(0.5, "Fitting the surface")
     topology = Topology(mesh)
-    fields = dict(thread_map(lambda s: (s.value, smooth_field(masks[s])), masks))
     points = moved_towards(topology, mesh.points_lps, mesh.points_lps, MESHING_ANGLES, sweeps=10)
     mesh = separated(
         topology, mesh.at(on_labels(topology, points, fields, MESHING_ANGLES)), MESHING_ANGLES

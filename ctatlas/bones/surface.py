@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import numpy as np
+from scipy import ndimage
 
 from ctatlas.bones.inside import inside_another
 from ctatlas.bones.quality import Angles, moved_towards
 from ctatlas.bones.topology import Topology
 from ctatlas.imaging.filters import blur
 from ctatlas.imaging.resample import sample
-from ctatlas.model.grid import Array
+from ctatlas.model.grid import Array, Grid, affine_matrix
 from ctatlas.model.mesh import TetMesh
 from ctatlas.model.volume import Volume
 
@@ -25,8 +26,11 @@ _PROBES = (
 _GAP_EDGES, _RETREAT_EDGES = 0.015, 0.04
 
 
-def smooth_field(mask: Volume) -> Volume:
-    """A field that is positive in just the mask's voxels, and whose zero level has no stairs."""
+def smooth_field(mask: Volume, edge_mm: float) -> Volume:
+    """A field that is positive in just the mask's voxels, and whose zero level has no stairs.
+
+    Voxels much larger than a mesh's edges are divided, with splines, or the mesh would show them.
+    """
     bordered = mask.bordered(2)
     signs = np.where(bordered.array, np.float32(1), np.float32(-1))
     field = signs
@@ -37,7 +41,12 @@ def smooth_field(mask: Volume) -> Volume:
         field *= signs
         np.maximum(field, _MARGIN, out=field)
         field *= signs
-    return Volume(field, bordered.grid)
+    factors = np.clip(np.floor(1.5 * mask.grid.spacing_mm / edge_mm), 1, 4)
+    if (factors == 1).all():
+        return Volume(field, bordered.grid)
+    fine = ndimage.zoom(field, factors[::-1], mode="nearest", grid_mode=True)
+    to_coarse = affine_matrix(np.diag(1 / factors), (1 / factors - 1) / 2)
+    return Volume(fine, Grid(fine.shape[::-1], bordered.grid.index_to_lps @ to_coarse))
 
 
 def along_normals(volume: Volume, points: Array, normals: Array, offsets_mm: Array) -> Array:
@@ -45,9 +54,9 @@ def along_normals(volume: Volume, points: Array, normals: Array, offsets_mm: Arr
     return sample(volume, points[:, None] + normals[:, None] * offsets_mm[:, None])
 
 
-def pushed(topology: Topology, points: Array, outwards_mm: Array, angles: Angles) -> Array:
-    """The mesh with each surface vertex moved along its normal, as far as the angles allow."""
-    shifts = topology.spread_inwards(topology.normals(points) * outwards_mm[:, None])
+def pushed(topology: Topology, points: Array, shifts_mm: Array, angles: Angles) -> Array:
+    """The mesh with each surface vertex shifted, as far as the angles allow."""
+    shifts = topology.spread_inwards(shifts_mm)
     return moved_towards(
         topology, points, points + shifts, angles, free=np.abs(shifts).max(axis=1) > 0
     )
@@ -88,7 +97,8 @@ def on_labels(
             gaps[own] = _to_zero_level(field, places[own], normals[own], reach_mm)
         votes = np.column_stack([np.nan_to_num(gaps), np.isfinite(gaps)])
         total, count = (2.5 * votes[:corners] + topology.summed_at_vertices(votes[corners:])).T
-        points = pushed(topology, points, total / np.maximum(count, 1), angles)
+        shifts = normals[:corners] * (total / np.maximum(count, 1))[:, None]
+        points = pushed(topology, points, shifts, angles)
     return points
 
 
@@ -121,5 +131,6 @@ def separated(topology: Topology, mesh: TetMesh, angles: Angles) -> TetMesh:
         retreat = np.maximum(retreat, topology.smoothed(retreat, 1))
         step_mm = -_RETREAT_EDGES * edge_mm * min(1 + attempt / 3, 4)
         if len(found):
-            mesh = mesh.at(pushed(topology, mesh.points_lps, step_mm * retreat, angles))
+            shifts = topology.normals(mesh.points_lps) * (step_mm * retreat)[:, None]
+            mesh = mesh.at(pushed(topology, mesh.points_lps, shifts, angles))
     return mesh
