@@ -128,7 +128,7 @@ class EdgeModel:
         return points
 
     def without_ripples(self, points: Array, earlier: Array) -> Array:
-        """The shape, less those changes from an earlier one that are too fine for the scan to show."""
+        """The shape, less the changes from an earlier one that are too fine for the scan."""
         rounds = 8 * (fineness(self.topology, points, self.step_mm) - 1)
         if not rounds:
             return points
