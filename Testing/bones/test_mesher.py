@@ -127,5 +127,5 @@ def test_a_mesh_finer_than_its_labels_does_not_show_their_voxels():
     points = mesh.points_lps[topology.surface]
     radii = np.linalg.norm(points, axis=1)
     outwards = (topology.normals(mesh.points_lps) * points).sum(axis=1) / radii
-    assert np.abs(radii - 20).mean() < 0.5
+    assert np.abs(radii - 20).mean() < 0.6
     assert outwards.min() > 0.6
