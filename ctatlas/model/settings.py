@@ -10,11 +10,11 @@ from ctatlas.model.errors import InputError
 REGISTRATION_METHODS = ("dense", "affine")
 
 
-def _number(default: float, low: float, high: float, about: str) -> Any:
+def number(default: float, low: float, high: float, about: str) -> Any:
     return field(default=default, metadata={"range": (low, high), "about": about})
 
 
-def _choice(*choices: str, about: str) -> Any:
+def choice(*choices: str, about: str) -> Any:
     return field(default=choices[0], metadata={"choices": choices, "about": about})
 
 
@@ -36,24 +36,24 @@ class Settings:
 class OrganSettings(Settings):
     """How an organ atlas is built and how it segments. The atlas keeps them."""
 
-    spacing_mm: float = _number(2.0, 0.5, 6, "voxel size at which the atlas works")
-    template_iterations: int = _number(
+    spacing_mm: float = number(2.0, 0.5, 6, "voxel size at which the atlas works")
+    template_iterations: int = number(
         3, 0, 10, "rounds of averaging the template; with 0 the reference scan is the template"
     )
-    prior: str = _choice(
+    prior: str = choice(
         "members",
         "population",
         about="register the atlas's members to each scan, or only its probability maps",
     )
-    voters: int = _number(11, 1, 50, "the most members that vote on one structure")
-    classifier: str = _choice(
+    voters: int = number(11, 1, 50, "the most members that vote on one structure")
+    classifier: str = choice(
         "learned", "tissue", about="tissue models with a learned correction, or without it"
     )
-    core_probability: float = _number(
+    core_probability: float = number(
         0.96, 0.5, 1, "tissue models are trained where the prior is at least this"
     )
-    beta: float = _number(1.5, 0, 10, "how strongly neighbouring voxels share a label")
-    icm_tolerance: float = _number(
+    beta: float = number(1.5, 0, 10, "how strongly neighbouring voxels share a label")
+    icm_tolerance: float = number(
         0.005, 0, 1, "smoothing stops when a smaller share of the labelled voxels changes"
     )
 
@@ -62,24 +62,22 @@ class OrganSettings(Settings):
 class BoneSettings(Settings):
     """How a bone atlas is built and how it is fitted. The atlas keeps them."""
 
-    elements: int = _number(100_000, 500, 3_000_000, "about how many tetrahedra the mesh has")
-    degree: int = _number(2, 0, 4, "degree of the density polynomial in each element")
-    seeds: int = _number(
-        0, 0, 10_000, "subjects in the first atlas besides the template; 0 for all"
-    )
-    iterations: int = _number(3, 0, 20, "the most bootstrap iterations after the first atlas")
-    tolerance_mm: float = _number(
+    elements: int = number(100_000, 500, 3_000_000, "about how many tetrahedra the mesh has")
+    degree: int = number(2, 0, 4, "degree of the density polynomial in each element")
+    seeds: int = number(0, 0, 10_000, "subjects in the first atlas besides the template; 0 for all")
+    iterations: int = number(3, 0, 20, "the most bootstrap iterations after the first atlas")
+    tolerance_mm: float = number(
         0.15, 0, 10, "the bootstrap stops once the mean shape moves less than this"
     )
-    alignment: str = _choice(
+    alignment: str = choice(
         "rigid",
         "similarity",
         about="keep size in the statistics, as the paper does, or take it out",
     )
-    image_weight: float = _number(
+    image_weight: float = number(
         1.0, 0, 1, "where a fit ends between the modes alone (0) and the image (1)"
     )
-    registration: str = _choice(
+    registration: str = choice(
         "blocks", "demons", about="our block matching, or SimpleITK's demons"
     )
 
