@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import argparse
 import gc
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
 import ctatlas
 from ctatlas.cli import bones, general, organs
 from ctatlas.model.errors import InputError
+
+_INTERRUPTED = 130
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,8 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"ctatlas: {error.filename} may not be read. Check its permissions.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("ctatlas: interrupted.", file=sys.stderr)
-        return 130
+        print("ctatlas: interrupted. The same command resumes a build or batch.", file=sys.stderr)
+        return _INTERRUPTED
 
 
 def run() -> None:
@@ -53,6 +57,11 @@ def run() -> None:
     # Importing numba makes so many objects that searching them for cycles, at the usual rate and
     # again on exit, takes a quarter of a registration's time.
     gc.set_threshold(200_000)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = main()
+    if status == _INTERRUPTED:
+        # An ordinary exit would wait for the threads to finish work that nobody wants.
+        sys.stdout.flush()
+        os._exit(status)
     gc.freeze()
     sys.exit(status)

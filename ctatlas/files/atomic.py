@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import os
+import platform
+import shutil
 import tempfile
+import time
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ctatlas.model.errors import InputError
+
+_DAY_SECONDS = 86_400
 
 
 def _nearest_existing(folder: Path) -> Path:
@@ -32,11 +38,33 @@ def check_output(path: Path, inputs: Iterable[Path] = (), *, folder: bool = Fals
         raise InputError(f"{path} cannot be written inside {home}. Choose another place.")
 
 
+def _scratch_prefix() -> str:
+    return f".ctatlas-{zlib.crc32(platform.node().encode()):08x}-"
+
+
+def _abandoned(scratch: Path) -> bool:
+    """Whether the process that made it was killed. Windows and other computers cannot be asked."""
+    if os.name == "posix" and scratch.name.startswith(_scratch_prefix()):
+        try:
+            os.kill(int(scratch.name.split("-")[2]), 0)
+        except ProcessLookupError:
+            return True
+    return time.time() - scratch.stat().st_mtime > _DAY_SECONDS
+
+
+def _scratch_in(home: Path) -> tempfile.TemporaryDirectory[str]:
+    for earlier in home.glob(".ctatlas-????????-*-*"):
+        with suppress(OSError, ValueError):
+            if _abandoned(earlier):
+                shutil.rmtree(earlier)
+    return tempfile.TemporaryDirectory(prefix=f"{_scratch_prefix()}{os.getpid()}-", dir=home)
+
+
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A scratch folder whose files move into `folder` if the block ends without an error."""
     try:
-        with tempfile.TemporaryDirectory(prefix=".ctatlas-", dir=_nearest_existing(folder)) as name:
+        with _scratch_in(_nearest_existing(folder)) as name:
             yield Path(name)
             for file in sorted(path for path in Path(name).rglob("*") if path.is_file()):
                 target = folder / file.relative_to(name)

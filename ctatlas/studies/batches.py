@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints, fingerprint
 from ctatlas.files.images import image_ending, stem
+from ctatlas.files.scans import read_scan
 from ctatlas.jobs.progress import Progress
 from ctatlas.model.cohort import distinct_names
 from ctatlas.model.errors import InputError
+from ctatlas.model.volume import Volume
 
 Result = TypeVar("Result")
 
@@ -63,4 +66,45 @@ def run_batch(
             outcomes.append(Outcome(scan, output, error=message))
     if all(outcome.error for outcome in outcomes):
         raise InputError("\n".join(outcome.error for outcome in outcomes))
+    return outcomes
+
+
+def _written(output: Path) -> dict[str, Path]:
+    """The output and the files named after it."""
+    name = stem(output).partition(".")[0] + "."
+    return {p.name: p for p in sorted(output.parent.iterdir()) if p.name.startswith(name)}
+
+
+def run_scans(
+    job: Callable[[Path, Volume, Path, Progress], Result],
+    scans: Sequence[Path],
+    outputs: Sequence[Path],
+    depends_on: object,
+    progress: Progress,
+) -> list[Outcome[Result]]:
+    """Read each scan and call `job(path, scan, output, progress)`.
+
+    A scan that is refused does not stop the others. If all are, the batch is refused. Until a
+    batch has ended without an error, running it again skips each scan whose outputs are as they
+    were written, from the same voxels and the same `depends_on`.
+    """
+    checkpoints, shared = NO_CHECKPOINTS, ""
+    if len(scans) > 1:
+        checkpoints, shared = (
+            Checkpoints(outputs[0].parent / ".ctatlas-resume"),
+            fingerprint(depends_on),
+        )
+
+    def run(path: Path, output: Path, part: Progress) -> Result:
+        reading, working = part.split(1, 10)
+        reading.report(0, "Reading the scan")
+        scan = read_scan(path)
+        inputs = shared, path, scan, output.name
+        return checkpoints.kept(
+            lambda: job(path, scan, output, working), *inputs, still=lambda: _written(output)
+        )
+
+    outcomes = run_batch(run, scans, outputs, progress)
+    if not any(outcome.error for outcome in outcomes):
+        checkpoints.clear()
     return outcomes
