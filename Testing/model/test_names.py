@@ -1,15 +1,20 @@
 import pytest
+from pydicom.sr.codedict import codes
 
+from ctatlas.model.anatomy import BY_SPELLING, SIDE_CODES, Terminology
 from ctatlas.model.cohort import distinct_names
 from ctatlas.model.errors import InputError
 from ctatlas.model.settings import OrganSettings
-from ctatlas.model.structure import structure_key
+from ctatlas.model.structure import Structure, structure_key
 
 
 @pytest.mark.parametrize(
     "spellings",
     [
         ("right kidney", "Kidney_R", "kidney_right", "RightKidney", "Rt Kidney", "Kidney (R)"),
+        ("kidney_right", "Rein_D", "Niere re", "Riñón Dcho", "RKidney", "KIDNEYRT", "右肾"),
+        ("kidney_left", "Lt Kid", "Rein G", "linke Niere", "Rene_sx", "Riñón I", "左腎"),
+        ("vertebrae_T4", "VB_T04", "T4 vertebra"),
         ("spinal cord", "SpinalCord", "spinal_cord", "CORD"),
         ("gallbladder", "gall bladder", "Gall_Bladder"),
         ("rib_left_1", "left rib 1"),
@@ -24,6 +29,14 @@ def test_different_structures_stay_apart():
         "Kidney_L",
         "Kidney_R",
         "kidney",
+        "Kidneys",
+        "Kidney_I",
+        "Parotid_R",
+        "Parotid_D",
+        "tibia_left",
+        "tibial",
+        "V_Venacava_I",
+        "V_Venacava_S",
         "L 1",
         "R 1",
         "vertebrae_L1",
@@ -32,6 +45,43 @@ def test_different_structures_stay_apart():
         "脾",
     ]
     assert len(set(map(structure_key, names))) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("name", "tg263", "code", "side"),
+    [
+        ("Lt Kid", "Kidney_L", "64033007", "Left"),
+        ("Moelle", "SpinalCord", "2748008", None),
+        ("hip_right", "Bone_Pelvic_R", "29836001", "Right"),
+        ("vertebrae_T4", "VB_T04", "73071006", None),
+        ("kidney", None, "64033007", None),
+        ("liver left", None, "85756007", None),
+        ("label 3", None, "85756007", None),
+    ],
+)
+def test_standard_names_and_codes(name, tg263, code, side):
+    structure = Structure(name, 1)
+    terms = structure.terminology
+    assert (structure.tg263, terms.type.value) == (tg263, code)
+    assert (terms.modifier and terms.modifier.meaning) == side
+    assert Terminology.from_slicer_entry(terms.slicer_entry) == terms
+
+
+def test_every_spelling_leads_to_a_tg263_name_that_leads_back():
+    for spelling, anatomy in BY_SPELLING.items():
+        structure = Structure(f"{spelling} L" if anatomy.paired else spelling, 1)
+        assert structure.terminology.type == anatomy.code
+        assert structure_key(structure.tg263) == structure.key
+        assert len(structure.tg263) <= 16
+
+
+def test_codes_mean_the_same_in_the_dicom_standard():
+    meanings = {}
+    for concept in codes.SCT.concepts.values():
+        meanings.setdefault(concept.value, []).append(concept.meaning.lower().replace(" ", ""))
+    for code in {anatomy.code for anatomy in BY_SPELLING.values()} | set(SIDE_CODES.values()):
+        wanted = code.meaning.lower().split()[-1 if "vertebra" in code.meaning else 0]
+        assert any(wanted in meaning for meaning in meanings.get(code.value, [])), code
 
 
 def test_repeated_names_are_numbered():

@@ -128,7 +128,7 @@ def write_labels(labels: Volume, structures: Sequence[Structure], path: str | Pa
                 "LabelValue": str(structure.value),
                 "Layer": "0",
                 "Extent": " ".join(f"0 {count - 1}" for count in labels.grid.size),
-                "Tags": "",
+                "Tags": f"TerminologyEntry:{structure.terminology.slicer_entry}|",
             }
             fields |= {f"Segment{n}_{key}": text for key, text in segment.items()}
     write_image(labels, Path(path), fields)

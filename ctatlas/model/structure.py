@@ -6,25 +6,32 @@ import colorsys
 import re
 import unicodedata
 from dataclasses import dataclass
+from functools import lru_cache
 
-_SIDES = {"r": "right", "rt": "right", "right": "right", "l": "left", "lt": "left", "left": "left"}
+from ctatlas.model.anatomy import (
+    ANATOMICAL_STRUCTURE,
+    BY_SPELLING,
+    SIDE_CODES,
+    TISSUE,
+    Anatomy,
+    Terminology,
+)
 
-#: Spellings, with their words run together, and the spelling that they stand for.
-_SYNONYMS = {
-    "cord": "spinalcord",
-    "myelon": "spinalcord",
-    "urinarybladder": "bladder",
-    "oesophagus": "esophagus",
-    "parotidgland": "parotid",
-    "glndparotid": "parotid",
-    "bonemandible": "mandible",
-    "aaorta": "aorta",
-    "ivc": "inferiorvenacava",
-    "postcava": "inferiorvenacava",
-    "adrenalgland": "adrenal",
-    "glndadrenal": "adrenal",
-    "hipbone": "hip",
-}
+
+def _sides(left: str, right: str) -> dict[str, str]:
+    return dict.fromkeys(left.split(), "left") | dict.fromkeys(right.split(), "right")
+
+
+_SIDES = _sides("l lt lft left", "r rt rgt right")
+#: These count only beside a paired structure.
+_FOREIGN_SIDES = _sides(
+    "gauche gche li links linke linker izq izquierdo izquierda sx sn sin sinistro sinistra esq "
+    "esquerdo esquerda 左",
+    "droit droite dt drt re rechts rechte rechter der dcho dcha derecho derecha dx dex dxt destro "
+    "destra dir direito direita 右",
+)
+#: These count only beside a foreign word: in English they are deep, inferior and superior.
+_FOREIGN_LETTERS = _sides("g i e s", "d")
 
 #: The four of Park's Figure 2, and others that stand out beside them.
 _COLOURS = {
@@ -40,16 +47,51 @@ _COLOURS = {
 }
 
 
-def structure_key(name: str) -> str:
-    """The same text for every spelling: "Kidney_R", "right kidney" and "kidneyRight"."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
-    words = [word for word in re.split(r"[\s_.,()-]+", spaced.casefold()) if word]
+def name_words(name: str) -> list[str]:
+    """A name's words, in lower case and without accents."""
+    plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name)).replace("œ", "oe")
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[左右])|(?=[左右])", " ", plain)
+    return [word for word in re.split(r"[\s_.,()-]+", spaced.casefold()) if word]
+
+
+def _side_of_pair(words: list[str]) -> tuple[str, str] | None:
+    """A side in another language, or one that is run together with a paired structure's name."""
+    whole = "".join(words)
+    splits = [(word, "".join(words[:n] + words[n + 1 :])) for n, word in enumerate(words)]
+    splits += [(side, whole.removeprefix(side)) for side in _SIDES if whole.startswith(side)]
+    # A last letter alone would make a left tibia of "tibial".
+    splits += [(s, whole.removesuffix(s)) for s in _SIDES if len(s) > 1 and whole.endswith(s)]
+    for word, rest in splits:
+        if (anatomy := BY_SPELLING.get(rest)) and anatomy.paired:
+            letters = _FOREIGN_LETTERS if rest in anatomy.foreign else {}
+            if side := (_SIDES | _FOREIGN_SIDES | letters).get(word):
+                return side, rest
+    return None
+
+
+def side_and_rest(name: str) -> tuple[str, str]:
+    """The side that a name gives, if any, and its other words run together."""
+    words = name_words(name)
     sides = [word for word in words if word in _SIDES]
     rest = "".join(word for word in words if word not in _SIDES)
     # "L 1" is a vertebra, not a left one.
-    if len(sides) != 1 or not rest or rest.isdigit():
-        return _SYNONYMS.get("".join(words), "".join(words))
-    return f"{_SIDES[sides[0]]} {_SYNONYMS.get(rest, rest)}"
+    if len(sides) == 1 and rest and not rest.isdigit() and "".join(words) not in BY_SPELLING:
+        return _SIDES[sides[0]], rest
+    return _side_of_pair(words) or ("", "".join(words))
+
+
+@lru_cache(maxsize=4096)
+def structure_key(name: str) -> str:
+    """The same text for every spelling: "Kidney_R", "right kidney", "Rt Kid" and "Rein_D"."""
+    side, rest = side_and_rest(name)
+    return f"{side} {BY_SPELLING[rest].key if rest in BY_SPELLING else rest}".strip()
+
+
+def anatomy_of(name: str) -> Anatomy | None:
+    """The known anatomy that a name stands for. The left of a single organ is not that organ."""
+    side, rest = side_and_rest(name)
+    anatomy = BY_SPELLING.get(rest)
+    return anatomy if anatomy and (anatomy.paired or not side) else None
 
 
 def other_side(key: str) -> str:
@@ -68,6 +110,22 @@ class Structure:
     @property
     def key(self) -> str:
         return structure_key(self.name)
+
+    @property
+    def tg263(self) -> str | None:
+        """Its name in the nomenclature of AAPM TG-263, if it is known anatomy."""
+        anatomy, side = anatomy_of(self.name), side_and_rest(self.name)[0]
+        if anatomy is None or anatomy.paired != bool(side):
+            return None
+        return f"{anatomy.tg263}_{side[0].upper()}" if side else anatomy.tg263
+
+    @property
+    def terminology(self) -> Terminology:
+        """Its SNOMED CT codes. What is not known anatomy is just tissue."""
+        if anatomy := anatomy_of(self.name):
+            side = SIDE_CODES.get(side_and_rest(self.name)[0])
+            return Terminology(ANATOMICAL_STRUCTURE, anatomy.code, side)
+        return Terminology(TISSUE, TISSUE)
 
     @property
     def colour(self) -> tuple[int, ...]:
