@@ -104,7 +104,7 @@ def test_validate_writes_every_table_and_plot(bone_folder, tmp_path):
     scores = table(tmp_path / "labels.csv")
     assert {row["subject"] for row in scores} == {"p2", "p3", "p4", "p5"}
     assert min(float(row["dice"]) for row in scores) > 0.88
-    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == 8
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == 9
 
 
 def test_left_bones_with_labels_join_a_cohort_of_right_ones(bone_folder, tmp_path):

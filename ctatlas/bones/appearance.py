@@ -7,19 +7,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ctatlas.bones.density import fit_density
+from ctatlas.bones.density import fit_density, with_corners_swapped
 from ctatlas.bones.edges import profiles_in
 from ctatlas.bones.fit import MARGIN_MM
 from ctatlas.bones.inside import anchored
 from ctatlas.bones.mesher import mesh_bones
+from ctatlas.bones.sets import patches_on
 from ctatlas.bones.topology import Topology
 from ctatlas.imaging.filters import isotropic
 from ctatlas.imaging.resample import resample, sample
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_atlas import BoneAtlas
+from ctatlas.model.cohort import distinct_names
 from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array
-from ctatlas.model.mesh import Landmarks, TetMesh
+from ctatlas.model.mesh import Landmarks, MeshSets, TetMesh
 from ctatlas.model.settings import BoneSettings
 from ctatlas.model.shapes import ShapeModel
 from ctatlas.model.structure import Structure
@@ -35,9 +37,31 @@ _FAT_HU = -20.0
 _FARTHEST_LANDMARK_MM = 40.0
 
 
+def voxel_mm(scan: Volume) -> float:
+    """The side of a cube as large as a voxel."""
+    return float(np.cbrt(1000 * scan.grid.voxel_ml))
+
+
 def density_in(mesh: TetMesh, scan: Volume, degree: int) -> Array | None:
     """The density polynomials, unless the scan is clipped and so shows no density."""
     return fit_density(mesh, scan, degree) if hu_range(scan)[1] == FULL_HU[1] else None
+
+
+def whole_density(atlas: BoneAtlas, mesh: TetMesh, scan: Volume, predicted: Array) -> Array | None:
+    """The scan's density, and at `predicted` vertices what the atlas expects from the rest."""
+    density = density_in(mesh, scan, atlas.settings.degree)
+    hidden = np.asarray(predicted[mesh.elements].any(axis=1))
+    if density is None or not hidden.any():
+        return density
+    own = density.mean(axis=1)
+    if atlas.density is None or atlas.density_model is None:
+        density[hidden] = np.average(own[~hidden], weights=mesh.volumes_ml()[~hidden])
+    else:
+        # The atlas's polynomials follow its own order of corners, which a mirrored fit swaps.
+        expected = atlas.density_of(atlas.density_model.expected(own, ~hidden))
+        swapped = not np.array_equal(mesh.elements[0], atlas.mesh.elements[0])
+        density[hidden] = (with_corners_swapped(expected) if swapped else expected)[hidden]
+    return density
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +76,15 @@ class Appearance:
 
 
 def appearance(
-    atlas: BoneAtlas, topology: Topology, scan: Volume, points: Array, from_atlas: Transform | None
+    atlas: BoneAtlas,
+    topology: Topology,
+    scan: Volume,
+    points: Array,
+    density: Array | None,
+    from_atlas: Transform | None,
 ) -> Appearance:
     """What the scan shows at a fitted mesh, and with a transform also around it."""
     hu = common_range(atlas.hu, hu_range(scan))
-    density = density_in(atlas.mesh.at(points), scan, atlas.settings.degree)
     near = scan.around(points, MARGIN_MM).clipped(hu)
     profiles, warped = profiles_in(near, topology, points, atlas.profile_step_mm), None
     if from_atlas:
@@ -101,6 +129,7 @@ def template_atlas(
     scan: Volume,
     masks: Mapping[Structure, Volume],
     landmarks: Landmarks | None,
+    patches: Mapping[str, Volume],
     settings: BoneSettings,
     progress: Progress = SILENT,
 ) -> BoneAtlas:
@@ -121,21 +150,23 @@ def template_atlas(
                 f"The landmark {name} is {gap:.0f} mm from the labelled bones. Place it on the "
                 "template scan, and check the file's coordinate system."
             )
-    voxel_mm = float(np.cbrt(1000 * scan.grid.voxel_ml))
+    side_mm, topology, anchors = voxel_mm(scan), Topology(mesh), anchored(mesh, landmarks)
+    nearest = dict(zip(distinct_names(anchors.names), anchors.vertices[:, :1], strict=True))
     spacing_mm = float(
-        max(np.ptp(points, axis=0).max() / _VOXELS_ALONG, min(voxel_mm, 1.5), 0.6 * voxel_mm)
+        max(np.ptp(points, axis=0).max() / _VOXELS_ALONG, min(side_mm, 1.5), 0.6 * side_mm)
     )
     around = isotropic(scan.around(points, _margin_mm(points)), spacing_mm, hu)
-    step_mm = float(np.clip(0.4 * voxel_mm, 0.3, 1.2))
+    step_mm = float(np.clip(0.4 * side_mm, 0.3, 1.2))
     return BoneAtlas(
         settings,
-        mesh,
+        replace(mesh, sets=MeshSets(nearest, patches_on(topology, points, patches))),
         ShapeModel.of(points[None]),
         density_in(mesh, scan, settings.degree),
         hu,
         Volume(np.rint(around.array).astype(np.int16), around.grid),
-        profiles_in(near, Topology(mesh), points, step_mm),
+        profiles_in(near, topology, points, step_mm),
         step_mm,
-        anchored(mesh, landmarks),
+        anchors,
         members=1,
+        voxel_mm=side_mm,
     )

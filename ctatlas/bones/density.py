@@ -29,6 +29,12 @@ def degree_of(coefficients: Array) -> int:
     return next(d for d in itertools.count() if math.comb(d + 3, 3) >= coefficients.shape[1])
 
 
+def with_corners_swapped(coefficients: Array) -> Array:
+    """The same polynomials, for elements whose first two corners have changed places."""
+    powers = exponents(degree_of(coefficients)).tolist()
+    return coefficients[:, [powers.index([b, a, c, d]) for a, b, c, d in powers]]
+
+
 def _multinomials(powers: Array) -> Array:
     return np.array(
         [math.factorial(sum(p)) / math.prod(map(math.factorial, p)) for p in powers.tolist()]
@@ -41,7 +47,7 @@ def bernstein(weights: Array, degree: int) -> Array:
     return np.asarray(_multinomials(powers) * (weights[:, None] ** powers).prod(axis=2))
 
 
-def _quadrature(count: int) -> tuple[Array, Array]:
+def quadrature(count: int) -> tuple[Array, Array]:
     """Barycentric points and weights that integrate polynomials of degree below 2 count exactly."""
     rules = [roots_jacobi(count, power, 0) for power in (2, 1, 0)]
     a, b, c = (
@@ -60,7 +66,7 @@ def fit_density(mesh: TetMesh, scan: Volume, degree: int) -> Array:
     """
     edge_mm = np.cbrt(8500 * np.abs(mesh.volumes_ml()).mean())
     along = min(max(round(edge_mm / scan.grid.spacing_mm.min()), 3), _MOST_POINTS_ALONG)
-    places, weights = _quadrature(max(along, degree + 1))
+    places, weights = quadrature(max(along, degree + 1))
     root = np.sqrt(weights)
     solver = (np.linalg.pinv(bernstein(places, degree) * root[:, None]) * root).T.astype(np.float32)
     nearest = np.clip(scan.grid.to_index(mesh.points_lps), 0, np.array(scan.grid.size) - 1)
@@ -70,6 +76,25 @@ def fit_density(mesh: TetMesh, scan: Volume, degree: int) -> Array:
     return np.concatenate(
         [sample(image, places @ mesh.points_lps[part]) @ solver for part in parts]
     )
+
+
+@kernel
+def _evaluate(scaled: Array, powers: Array, owners: Array, weights: Array) -> Array:
+    out = np.zeros(len(owners), np.float32)
+    for n in range(len(owners)):
+        for term in range(len(powers)):
+            value = scaled[owners[n], term]
+            for corner in range(4):
+                for _ in range(powers[term, corner]):
+                    value *= weights[n, corner]
+            out[n] += value
+    return out
+
+
+def density_at(coefficients: Array, owners: Array, weights: Array) -> Array:
+    """The HU at points that are given by their elements and barycentric weights."""
+    powers = exponents(degree_of(coefficients))
+    return _evaluate(coefficients * _multinomials(powers), powers, owners.astype(np.int64), weights)
 
 
 @kernel
@@ -91,10 +116,6 @@ def render_density(
     inside = holders.array != NOWHERE
     owners, voxels = holders.array[inside], np.ascontiguousarray(np.argwhere(inside))
     weights = _voxel_weights(holders.grid.to_index(mesh.points_lps), mesh.elements, voxels, owners)
-    hu, degree = np.empty(len(owners), np.float32), degree_of(coefficients)
-    for at in range(0, len(hu), _CHUNK):
-        part = slice(at, at + _CHUNK)
-        hu[part] = (bernstein(weights[part], degree) * coefficients[owners[part]]).sum(axis=1)
     out = np.full(grid.shape, outside, np.float32)
-    out[grid.window_around(mesh.points_lps)][inside] = hu
+    out[grid.window_around(mesh.points_lps)][inside] = density_at(coefficients, owners, weights)
     return Volume(out, grid)

@@ -10,14 +10,13 @@ import numpy as np
 from scipy import ndimage
 
 from ctatlas.bones.quality import Angles
+from ctatlas.bones.sight import Sight
 from ctatlas.bones.surface import along_normals, pushed
 from ctatlas.bones.topology import Topology
+from ctatlas.model.bone_atlas import PROFILE_REACH as REACH
 from ctatlas.model.grid import Array
 from ctatlas.model.shapes import aligned
 from ctatlas.model.volume import Volume
-
-#: A profile reaches this many steps to either side of the surface.
-REACH = 10
 
 
 class Search(NamedTuple):
@@ -62,21 +61,34 @@ def profiles_in(
     )
 
 
+def without_ripples(topology: Topology, points: Array, earlier: Array, step_mm: float) -> Array:
+    """The shape, less the changes from an earlier one that are too fine for the scan."""
+    rounds = 8 * (fineness(topology, points, step_mm) - 1)
+    if not rounds:
+        return points
+    change = (points - aligned(earlier, points, scale=True))[topology.surface]
+    smooth = topology.smoothed(change, rounds)
+    smooth = smooth + topology.smoothed(change - smooth, rounds)
+    return points + topology.spread_inwards(smooth - change)
+
+
 @dataclass(frozen=True, eq=False)
 class EdgeModel:
-    """How the scan should look across the surface."""
+    """How one scan should look across the surface."""
 
     topology: Topology
     profiles: Array
     step_mm: float
+    scan: Volume
+    sight: Sight
 
     @cached_property
     def _expected(self) -> Array:
         return self.topology.smoothed(self.profiles.astype(np.float32), 2)
 
-    def _correlations(self, scan: Volume, points: Array, search: Search, faint: float) -> Array:
-        """[surface vertex, shift]; zero beyond the scan."""
-        found = profiles_in(scan, self.topology, points, self.step_mm, REACH + search.steps)
+    def _correlations(self, points: Array, search: Search, faint: float) -> Array:
+        """[surface vertex, shift]; zero where nothing is seen."""
+        found = profiles_in(self.scan, self.topology, points, self.step_mm, REACH + search.steps)
         weights = np.exp(
             -0.5 * ((np.arange(-REACH, REACH + 1) - _CENTRE_STEPS) / search.width) ** 2
         )
@@ -94,55 +106,43 @@ class EdgeModel:
             (np.maximum(squares - means**2, 0) + floor) * (variances[:, None] + floor)
         )
         return np.asarray(
-            products / spreads * scan.grid.contains(points[self.topology.surface])[:, None]
+            products / spreads * self.sight.shows(points[self.topology.surface])[:, None]
         )
 
-    def agreement(self, scan: Volume, points: Array) -> Array:
+    def agreement(self, points: Array) -> Array:
         """The correlation of scan and atlas at each surface vertex, from -1 to 1."""
-        return self._correlations(scan, points, Search(0, 0, 4), faint=0.15)[:, 0]
+        return self._correlations(points, Search(0, 0, 4), faint=0.15)[:, 0]
 
     def _pooled(self, values: Array, points: Array, rounds: int) -> Array:
         return self.topology.smoothed(
             values, rounds * fineness(self.topology, points, self.step_mm)
         )
 
-    def _offsets_mm(self, scan: Volume, points: Array, search: Search) -> Array:
+    def _offsets_mm(self, points: Array, search: Search) -> Array:
         """How far outwards the profiles agree best, to a fraction of a step."""
         shifts = np.arange(-search.steps, search.steps + 1)
-        scores = self._pooled(
-            self._correlations(scan, points, search, _FAINT), points, search.smoothing
-        )
+        scores = self._pooled(self._correlations(points, search, _FAINT), points, search.smoothing)
         scores = scores - _RELUCTANCE * (shifts / 7) ** 2
         best = scores.argmax(axis=1).clip(1, len(shifts) - 2)
         before, at, after = np.take_along_axis(scores, np.add.outer(best, [-1, 0, 1]), axis=1).T
         finer = np.clip((after - before) / np.maximum(2 * (2 * at - before - after), 1e-6), -1, 1)
         return self._pooled((shifts[best] + finer) * self.step_mm, points, search.smoothing // 2)
 
-    def settled(self, scan: Volume, points: Array, angles: Angles) -> Array:
-        """The mesh with its surface on the edge."""
+    def settled(self, points: Array, angles: Angles, among: Array | bool = True) -> Array:
+        """The mesh with its surface, or `among` that, on the edge."""
         for search in _SEARCHES:
-            outwards = self._offsets_mm(scan, points, search)[:, None]
+            outwards = (self._offsets_mm(points, search) * among)[:, None]
             shifts = outwards * _normals(self.topology, points, self.step_mm)
             extra = fineness(self.topology, points, self.step_mm) - 1
             points = pushed(self.topology, points, self.topology.smoothed(shifts, extra), angles)
         return points
 
-    def without_ripples(self, points: Array, earlier: Array) -> Array:
-        """The shape, less the changes from an earlier one that are too fine for the scan."""
-        rounds = 8 * (fineness(self.topology, points, self.step_mm) - 1)
-        if not rounds:
-            return points
-        change = (points - aligned(earlier, points, scale=True))[self.topology.surface]
-        smooth = self.topology.smoothed(change, rounds)
-        smooth = smooth + self.topology.smoothed(change - smooth, rounds)
-        return points + self.topology.spread_inwards(smooth - change)
-
-    def recentred(self, scan: Volume, true_points: Array) -> Array:
+    def recentred(self, true_points: Array) -> Array:
         """The profiles, shifted so that they find the edge of a labelled scan where it is.
 
         Otherwise a small bias would add up from one iteration of the bootstrap to the next.
         """
-        offsets = self._offsets_mm(scan, true_points, _SEARCHES[-1]) / self.step_mm
+        offsets = self._offsets_mm(true_points, _SEARCHES[-1]) / self.step_mm
         shifts = self._pooled(np.clip(offsets, -1.5, 1.5), true_points, 60)
         rows, columns = np.indices(self.profiles.shape)
         places = rows, columns - shifts[:, None]

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from ctatlas.bones.density import render_density
+from ctatlas.bones.doubt import assessed
 from ctatlas.bones.edges import EdgeModel
+from ctatlas.bones.finish import FITTING_ANGLES, Finisher, with_hidden_predicted
 from ctatlas.bones.inside import mesh_labels
-from ctatlas.bones.quality import Angles, untangled
+from ctatlas.bones.posterior import ShapePrior
+from ctatlas.bones.sight import Sight, shares_on
 from ctatlas.bones.surface import on_labels, separated, smooth_field
 from ctatlas.bones.topology import Topology
 from ctatlas.imaging.body import body
 from ctatlas.imaging.filters import blur, isotropic
-from ctatlas.imaging.masks import regridded, window_of
 from ctatlas.imaging.resample import map_points
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.model.bone_atlas import BoneAtlas
+from ctatlas.model.bone_atlas import Assessment, BoneAtlas
 from ctatlas.model.grid import Array, apply_affine
 from ctatlas.model.shapes import ShapeModel, alignment
 from ctatlas.model.transform import Transform
@@ -37,8 +39,8 @@ from ctatlas.registration.start import TILTS, find_start
 Registration = Callable[[Pyramid, Pyramid, Transform, Sequence[Round]], Transform]
 REGISTRATIONS: dict[str, Registration] = {"blocks": register_dense, "demons": register_demons}
 
-FITTING_ANGLES = Angles(least=6, good=10, drag=0.05)
 MARGIN_MM = 30.0
+MIRROR = np.diag([-1.0, 1, 1, 1])
 
 #: Bones differ more smoothly than soft organs, and a joint that is too narrow to see in coarse
 #: voxels must not be crossed. Only the last stage is supple.
@@ -62,6 +64,27 @@ _SHARPENING = 0.75
 _BONE_HU, _SHOWN_AS = (50.0, 280.0), (-125.0, 400.0)
 _BOWEL_HU = 500.0
 _MOST_VERTICES = 10_000
+#: Of a bone that shows less of its surface than this, the edge says nothing about the whole fit.
+_LEAST_SEEN = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Guides:
+    """What is known about a scan besides its voxels."""
+
+    #: By bone value, labels to fit to in place of the image.
+    masks: Mapping[int, Volume] = field(default_factory=dict)
+    #: Regions in which the scan is not to be believed.
+    defects: Sequence[Volume] = ()
+    #: Roughly where the vertices are, which spares the search for the pose.
+    start_lps: Array | None = None
+    #: The `smooth_field` of each mask, if that is at hand.
+    fields: Mapping[int, Volume] | None = None
+    #: Whether the scan and all of the above have been mirrored.
+    mirrored: bool = False
+
+
+UNGUIDED = Guides()
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,11 +92,15 @@ class Placement:
     """Where the atlas lies in one scan."""
 
     points_lps: Array
-    from_atlas: Transform
-    #: How like the atlas the scan looks across the surface of the worst bone, from -1 to 1.
+    #: From the atlas to the scan, as far as registration brought it.
+    registered: Transform
+    #: How like the atlas the scan looks across the surface at each of its vertices, from -1 to 1.
+    agreement: Array
+    #: Its mean over the worst bone.
     edge_agreement: float
-    #: The share of the surface that lies beyond the scan.
+    #: The share of the surface that is predicted.
     unseen: float
+    assessment: Assessment
 
 
 def _bone_image(volume: Volume, hu: HuRange) -> Pyramid:
@@ -84,10 +111,8 @@ def _bone_image(volume: Volume, hu: HuRange) -> Pyramid:
     return Pyramid(Volume(_SHOWN_AS[0] + shares * (_SHOWN_AS[1] - _SHOWN_AS[0]), volume.grid))
 
 
-def _label_image(shares: Array, like: Volume) -> Pyramid:
-    return Pyramid(
-        Volume(np.float32(-125) + 400 * np.minimum(shares, 1, dtype=np.float32), like.grid)
-    )
+def _label_image(shares: Volume) -> Pyramid:
+    return Pyramid(Volume(np.float32(-125) + np.float32(400) * shares.array, shares.grid))
 
 
 class Fitter:
@@ -107,12 +132,14 @@ class Fitter:
         if atlas.density is not None:
             around = render_density(atlas.mesh, atlas.density, around.grid, around.array)
         self._image = around
+        self._prior = ShapePrior(atlas.model, self.topology.surface)
         self._some = slice(None, None, len(atlas.mesh.points_lps) // _MOST_VERTICES + 1)
 
     def with_modes(self, model: ShapeModel) -> Fitter:
         """The same atlas, held by other modes."""
         other = copy.copy(self)
         other.atlas = replace(self.atlas, model=model)
+        other._prior = ShapePrior(model, self.topology.surface)
         return other
 
     def _scaled(self, rounds: Sequence[Round]) -> list[Round]:
@@ -131,18 +158,23 @@ class Fitter:
         plausible = self.atlas.model.nearest(points)
         return np.asarray(plausible + image_weight * (points - plausible))
 
-    def _following(self, transform: Transform, points: Array) -> Transform:
+    def following(self, transform: Transform, points: Array) -> Transform:
+        """The transform, bent so that it takes the mean shape to the vertices."""
         grid = self._image.grid.rescaled(4 * self._voxel_mm)
         return following(
             transform, self.atlas.mesh.points_lps[self._some], points[self._some], grid
         )
 
+    def _carried(self, transform: Transform, sight: Sight) -> Array:
+        points = map_points(transform, self.atlas.mesh.points_lps)
+        return with_hidden_predicted(self.atlas, self._prior, sight, points)
+
     def _deformed(
-        self, crop: Volume, hu: HuRange, start: Transform, progress: Progress
+        self, crop: Volume, sight: Sight, hu: HuRange, start: Transform, progress: Progress
     ) -> Transform:
         mean = self.atlas.mesh.points_lps
         fixed = _bone_image(self._image.around(mean, MARGIN_MM / 2), hu)
-        moving, transform = _bone_image(isotropic(crop, self._voxel_mm), hu), start
+        image, transform, moving = isotropic(crop, self._voxel_mm), start, None
         # The more modes there are, the longer they hold the shape.
         holding = min(0.5 + len(self.atlas.model.modes) / 2, 3)
         # Matching backwards seeks a bone for all that is bright. In a clipped scan that includes
@@ -151,66 +183,77 @@ class Fitter:
         stages = zip(_STAGES, np.linspace(0, 1, len(_STAGES)) ** holding, strict=True)
         for rounds, weight in progress.over(stages, len(_STAGES), "Deforming"):
             rounds = tuple(replace(r, symmetric=r.symmetric and both_ways) for r in rounds)
+            if sight.hidden or not moving:
+                moving = _bone_image(sight.filled(image, self._image, transform), hu)
             transform = self._register(fixed, moving, transform, self._scaled(rounds))
             if weight < 1:
-                points = self._towards_modes(map_points(transform, mean), weight)
+                points = self._towards_modes(self._carried(transform, sight), weight)
                 posed = Transform(alignment(mean, points, scale=True))
-                transform = self._following(transform if weight else posed, points)
+                transform = self.following(transform if weight else posed, points)
         return transform
 
-    def _to_labels(self, crop: Volume, masks: Mapping[int, Volume], start: Transform) -> Transform:
-        own = self._image.around(self.atlas.mesh.points_lps, MARGIN_MM / 2)
-        shown = np.isin(mesh_labels(self.atlas.mesh, own.grid).array, list(masks))
-        like = isotropic(crop, self._voxel_mm)
-        shares = np.zeros(like.grid.shape, np.float32)
-        for part in filter(None, (regridded(mask, like.grid) for mask in masks.values())):
-            shares[window_of(part, like.grid)] += part.array
-        images = _label_image(shown, own), _label_image(shares, like)
+    def _to_labels(self, sight: Sight, masks: Mapping[int, Volume], start: Transform) -> Transform:
+        grid = self._image.around(self.atlas.mesh.points_lps, MARGIN_MM / 2).grid
+        own = Volume(np.isin(mesh_labels(self.atlas.mesh, grid).array, list(masks)), grid)
+        given = shares_on(list(masks.values()), sight.grid.rescaled(self._voxel_mm))
+        images = _label_image(own), _label_image(sight.filled(given, own, start))
         return self._register(*images, start, self._scaled(_LABEL_ROUNDS))
 
-    def place(
-        self,
-        scan: Volume,
-        masks: Mapping[int, Volume] | None = None,
-        start_lps: Array | None = None,
-        progress: Progress = SILENT,
-    ) -> Placement | None:
-        """Fit the mesh, to the `masks` by bone value if there are any. None if it is not in view.
+    def _finished(self, edges: EdgeModel, points: Array, guides: Guides) -> tuple[Array, ...]:
+        """The vertices, the agreement on the surface, and the errors of what is predicted."""
+        atlas, topology, masks = self.atlas, self.topology, guides.masks
+        finisher = Finisher(atlas, self._prior, edges)
+        points = finisher.sound(points)
+        if len(masks) < len(atlas.mesh.structures):
+            points = finisher.on_edges(points, masks)
+        if masks:
+            edge_mm = topology.edge_mm(points)
+            fields = guides.fields or {v: smooth_field(mask, edge_mm) for v, mask in masks.items()}
+            points = on_labels(topology, points, fields, FITTING_ANGLES)
+        agreement = edges.agreement(points)
+        points, errors_mm = finisher.completed(points)
+        if not masks and atlas.settings.image_weight < 1:
+            points = finisher.sound(self._towards_modes(points, atlas.settings.image_weight))
+        mesh = separated(topology, atlas.mesh.at(points), FITTING_ANGLES)
+        return mesh.points_lps, agreement, errors_mm
 
-        `start_lps` are the vertices of an earlier fit, which spare the search for the pose.
-        """
+    def place(
+        self, scan: Volume, guides: Guides = UNGUIDED, progress: Progress = SILENT
+    ) -> Placement | None:
+        """Fit the mesh, and predict what is hidden of it. None if it is not in view."""
         atlas, topology, mean = self.atlas, self.topology, self.atlas.mesh.points_lps
         posing, deforming, finishing = progress.split(1, 2, 2)
         posing.report(0, "Finding the bones")
         hu = common_range(atlas.hu, hu_range(scan))
-        points = self._similarity(scan, hu) if start_lps is None else start_lps
+        points = self._similarity(scan, hu) if guides.start_lps is None else guides.start_lps
         start = Transform(alignment(mean, points, scale=True))
         if scan.grid.contains(points).mean() < 0.2:
             return None
-        crop = scan.around(apply_affine(start.affine, mean), MARGIN_MM).upright()
-        crop = Volume(crop.array.astype(np.float32), crop.grid).clipped(hu)
-        transform = self._deformed(crop, hu, start, deforming)
+        raw = scan.around(apply_affine(start.affine, mean), MARGIN_MM).upright()
+        crop = Volume(raw.array.astype(np.float32), raw.grid).clipped(hu)
+        sight = Sight.of(raw, guides.defects, self._voxel_mm)
+        transform = self._deformed(crop, sight, hu, start, deforming)
         finishing.report(0, "Finding the edge")
-        transform = self._to_labels(crop, masks, transform) if masks else transform
-        points = untangled(topology, map_points(transform, mean), mean, FITTING_ANGLES)
-        edges = EdgeModel(topology, atlas.profiles.clip(*hu), atlas.profile_step_mm)
-        if len(masks or ()) < len(atlas.mesh.structures):
-            points = edges.settled(crop, points, FITTING_ANGLES)
-        if masks:
-            edge_mm = topology.edge_mm(points)
-            fields = {value: smooth_field(mask, edge_mm) for value, mask in masks.items()}
-            points = on_labels(topology, points, fields, FITTING_ANGLES)
-        judged = self._judged(edges, crop, points)
-        if not masks and atlas.settings.image_weight < 1:
-            blend = self._towards_modes(points, atlas.settings.image_weight)
-            points = untangled(topology, blend, mean, FITTING_ANGLES)
-        points = separated(topology, atlas.mesh.at(points), FITTING_ANGLES).points_lps
+        transform = self._to_labels(sight, guides.masks, transform) if guides.masks else transform
+        edges = EdgeModel(topology, atlas.profiles.clip(*hu), atlas.profile_step_mm, crop, sight)
+        points, agreement, errors_mm = self._finished(
+            edges, self._carried(transform, sight), guides
+        )
+        seen, bones = sight.shows(points[topology.surface]), topology.bones[topology.surface]
+        if not seen.any():
+            return None
+        shown = [bone for bone in np.unique(bones) if seen[bones == bone].mean() > _LEAST_SEEN]
+        worst = min((agreement[seen & (bones == bone)].mean() for bone in shown), default=-1)
+        to_scan = MIRROR if guides.mirrored else np.eye(4)
+        assessment = assessed(
+            atlas,
+            topology,
+            raw,
+            points,
+            agreement,
+            errors_mm,
+            labelled=guides.masks,
+            to_scan=to_scan,
+        )
         finishing.report(1, "Finding the edge")
-        return Placement(points, self._following(transform, points), *judged)
-
-    def _judged(self, edges: EdgeModel, crop: Volume, points: Array) -> tuple[float, float]:
-        surface = self.topology.surface
-        seen, bones = crop.grid.contains(points[surface]), self.topology.bones[surface]
-        agreement = edges.agreement(crop, points)
-        means = [agreement[seen & (bones == bone)].mean() for bone in np.unique(bones[seen])]
-        return float(min(means, default=-1)), float(1 - seen.mean())
+        return Placement(points, transform, agreement, float(worst), 1 - seen.mean(), assessment)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from ctatlas.bones.appearance import density_in
-from ctatlas.bones.fit import Fitter, Placement
+from ctatlas.bones.appearance import whole_density
+from ctatlas.bones.fit import MIRROR, Fitter, Guides, Placement
 from ctatlas.bones.inside import mesh_labels
 from ctatlas.bones.quality import least_angle_degrees
 from ctatlas.bones.surface import intruding_faces
@@ -17,15 +17,13 @@ from ctatlas.files.bone_labels import read_subject_bones
 from ctatlas.files.scans import read_scan
 from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.model.bone_atlas import BoneAtlas, BoneFit
+from ctatlas.model.bone_atlas import Assessment, BoneAtlas, BoneFit
 from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array, Grid, apply_affine
 from ctatlas.model.mesh import Landmarks, TetMesh
-from ctatlas.model.shapes import aligned
-from ctatlas.model.structure import other_side
+from ctatlas.model.shapes import alignment, radius_mm
+from ctatlas.model.structure import other_side, structure_key
 from ctatlas.model.volume import Volume
-
-MIRROR = np.diag([-1.0, 1, 1, 1])
 
 #: Good fits reach 0.7 or more, and fits to another part of the body about 0.4.
 _LEAST_AGREEMENT = 0.6
@@ -33,6 +31,8 @@ _LEAST_AGREEMENT = 0.6
 _LEAST_PHANTOM_AGREEMENT = 0.8
 _LEAST_LABEL_OVERLAP = 0.7
 _MOST_UNSEEN = 0.4
+#: Starting points may miss the mean shape's by this share of its radius, and so much in size.
+_FARTHEST_START, _START_SIZES = 0.25, (0.5, 1.6)
 
 
 @dataclass(frozen=True)
@@ -50,29 +50,54 @@ class BoneSubject:
 
     def read(self, atlas: BoneAtlas) -> tuple[Volume, dict[int, Volume]]:
         """The scan and its masks by bone value, as they are in the files."""
-        structures = atlas.mesh.structures
-        masks = (
-            read_subject_bones(self.labels, structures, mirrored=self.mirrored)
-            if self.labels
-            else {}
-        )
+        masks = self.masks(atlas)
         return read_scan(self.scan), masks
 
+    def masks(self, atlas: BoneAtlas) -> dict[int, Volume]:
+        if not self.labels:
+            return {}
+        return read_subject_bones(self.labels, atlas.mesh.structures, mirrored=self.mirrored)
 
-def as_fitted(
-    scan: Volume, masks: Mapping[int, Volume], *, mirrored: bool
-) -> tuple[Volume, dict[int, Volume]]:
-    """The scan and masks in the frame in which the atlas is fitted."""
 
-    def turned(volume: Volume) -> Volume:
-        grid = volume.grid
-        return (
-            Volume(volume.array, Grid(grid.size, MIRROR @ grid.index_to_lps))
-            if mirrored
-            else volume
+def _mirrored(volume: Volume) -> Volume:
+    return Volume(volume.array, Grid(volume.grid.size, MIRROR @ volume.grid.index_to_lps))
+
+
+def as_fitted(scan: Volume, guides: Guides) -> tuple[Volume, Guides]:
+    """The scan, masks and defects in the frame in which the atlas is fitted."""
+    if not guides.mirrored:
+        return scan, guides
+    masks = {value: _mirrored(mask) for value, mask in guides.masks.items()}
+    return _mirrored(scan), replace(guides, masks=masks, defects=[*map(_mirrored, guides.defects)])
+
+
+def start_from(atlas: BoneAtlas, given: Landmarks, *, mirrored: bool) -> Array:
+    """The mean shape, brought by a similarity onto points named like the atlas's landmarks."""
+    own = atlas.anchors.on(atlas.mesh.points_lps)
+    numbers = {structure_key(name): n for n, name in enumerate(own.names)}
+    numbers |= {name: n for n, name in enumerate(own.names)}
+    matched = [numbers.get(name, numbers.get(structure_key(name))) for name in given.names]
+    unknown = [name for name, n in zip(given.names, matched, strict=True) if n is None]
+    if unknown or len(set(matched)) < max(len(matched), 3):
+        found = f"{unknown[0]} is not one" if unknown else f"{', '.join(given.names)} were given"
+        raise InputError(
+            f"A start needs three or more of the atlas's landmarks, each once, but {found}. "
+            f"It has: {', '.join(own.names) or 'none; build it again with --landmarks'}."
         )
-
-    return turned(scan), {value: turned(mask) for value, mask in masks.items()}
+    source, radius = own.points_lps[np.array(matched)], radius_mm(atlas.mesh.points_lps)
+    target = apply_affine(MIRROR, given.points_lps) if mirrored else given.points_lps
+    if np.linalg.svd(source - source.mean(axis=0))[1][1] < 0.1 * radius:
+        raise InputError("The starting points lie nearly on a line. Add one to the side of them.")
+    pose = alignment(source, target, scale=True)
+    misses = np.linalg.norm(apply_affine(pose, source) - target, axis=1)
+    size = np.cbrt(np.linalg.det(pose))
+    if misses.max() > _FARTHEST_START * radius or not _START_SIZES[0] < size < _START_SIZES[1]:
+        raise InputError(
+            f"The starting points do not lie like the atlas's: they span {size:.0%} of its size, "
+            f"and {given.names[misses.argmax()]} is {misses.max():.0f} mm out of place. Check "
+            "their names, and left and right."
+        )
+    return apply_affine(pose, atlas.mesh.points_lps)
 
 
 def _label_overlap(mesh: TetMesh, value: int, mask: Volume) -> float:
@@ -97,10 +122,11 @@ def fault_of(fitter: Fitter, placement: Placement | None, masks: Mapping[int, Vo
     return ""
 
 
-def finished(atlas: BoneAtlas, scan: Volume, points: Array, *, mirrored: bool) -> BoneFit:
+def finished(
+    atlas: BoneAtlas, scan: Volume, points: Array, assessment: Assessment, *, mirrored: bool
+) -> BoneFit:
     """The fit in the scan's own frame, from vertices in the frame in which it was made."""
-    scale = atlas.settings.alignment == "similarity"
-    weights = atlas.model.weights(aligned(points, atlas.model.mean_lps, scale=scale))
+    weights = atlas.model.weights(atlas.posed(points))
     mesh, landmarks = atlas.mesh.at(points), atlas.anchors.on(points)
     if mirrored:
         # Swapping two corners turns the mirrored elements the right way out again.
@@ -113,8 +139,8 @@ def finished(atlas: BoneAtlas, scan: Volume, points: Array, *, mirrored: bool) -
             ),
         )
         landmarks = Landmarks(landmarks.names, apply_affine(MIRROR, landmarks.points_lps))
-    unseen = float(1 - scan.grid.contains(mesh.points_lps).mean())
-    return BoneFit(mesh, density_in(mesh, scan, atlas.settings.degree), weights, landmarks, unseen)
+    density = whole_density(atlas, mesh, scan, assessment.predicted)
+    return BoneFit(mesh, density, weights, landmarks, assessment)
 
 
 @serial_algebra()
@@ -124,17 +150,22 @@ def fit_bones(
     masks: Mapping[int, Volume] | None = None,
     *,
     mirrored: bool = False,
+    start: Landmarks | None = None,
+    defects: Sequence[Volume] = (),
     progress: Progress = SILENT,
 ) -> BoneFit:
-    """The atlas's mesh in the scan, with density. A fit that cannot be trusted is refused.
+    """The atlas's mesh in the scan, with density and verdicts. A failed fit is refused.
 
     `masks`, by bone value, are fitted to in place of the image. `mirrored` fits the other side.
+    `start` are three or more of the atlas's landmarks in the scan. Bone beyond the scan, or in the
+    masks `defects`, is predicted from the rest.
     A `Fitter` saves preparing the atlas for each scan, and can be given another registration.
     """
     fitter = atlas if isinstance(atlas, Fitter) else Fitter(atlas)
-    seen, own = as_fitted(scan, masks or {}, mirrored=mirrored)
-    placement = fitter.place(seen, own, progress=progress)
-    fault = fault_of(fitter, placement, own)
+    start_lps = start_from(fitter.atlas, start, mirrored=mirrored) if start else None
+    seen, guides = as_fitted(scan, Guides(masks or {}, defects, start_lps, mirrored=mirrored))
+    placement = fitter.place(seen, guides, progress)
+    fault = fault_of(fitter, placement, guides.masks)
     if fault and fitter.atlas.simulated:
         raise InputError(
             "The atlas was built from the demo's phantoms and cannot fit a real scan. Label one "
@@ -142,7 +173,14 @@ def fit_bones(
         )
     if fault or placement is None:
         raise InputError(
-            f"The fit failed: {fault}. Check that the scan shows these bones, or label them in it "
-            "and fit to the labels."
+            f"The fit failed: {fault}. Check that the scan shows these bones. If so, give a "
+            "few landmarks as a start, or label the bones and fit to the labels."
         )
-    return finished(fitter.atlas, scan, placement.points_lps, mirrored=mirrored)
+    if defects and not placement.assessment.predicted.any():
+        raise InputError(
+            "The defect lies on none of the bones. Mark it on this scan, over the damaged bone and "
+            "where the missing bone would be."
+        )
+    return finished(
+        fitter.atlas, scan, placement.points_lps, placement.assessment, mirrored=mirrored
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from ctatlas.model.grid import Array
 from ctatlas.model.mesh import EDGES, TetMesh, outer_faces
@@ -68,6 +69,12 @@ class Topology:
         for _ in range(rounds):
             on_surface = self._along @ on_surface
         return on_surface
+
+    def regions(self, marked: Array) -> Array:
+        """Numbers the connected parts of what is marked on the surface from 1; the rest is 0."""
+        numbers = np.zeros(len(marked), int)
+        numbers[marked] = connected_components(self._along[marked][:, marked])[1] + 1
+        return numbers
 
     def spread_inwards(self, shifts_on_surface: Array) -> Array:
         """Shifts for all vertices, in which the inner ones follow the surface."""

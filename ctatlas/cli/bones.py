@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import ctatlas
 from ctatlas.cli import options
-from ctatlas.cli.display import print_table, progress_bar
-from ctatlas.cli.summaries import print_atlas, print_mesh, print_outcomes
+from ctatlas.cli.bone_summaries import print_bone_validation, print_build, print_mesh
+from ctatlas.cli.display import progress_bar
+from ctatlas.cli.summaries import print_atlas, print_outcomes
 from ctatlas.model.settings import BoneSettings
 
 _LABELS = "a label map, a .seg.nrrd or a folder of masks"
@@ -32,7 +32,7 @@ def mesh(arguments: Namespace) -> None:
 def build(arguments: Namespace) -> int:
     """Build an atlas from one labelled scan and any number of unlabelled ones."""
     with progress_bar(quiet=arguments.quiet) as progress:
-        failures = ctatlas.build_bone_files(
+        facts = ctatlas.build_bone_files(
             arguments.scans,
             arguments.template,
             arguments.labels,
@@ -40,6 +40,7 @@ def build(arguments: Namespace) -> int:
             options.settings_from(arguments, BoneSettings),
             structures=arguments.structures,
             landmarks=arguments.landmarks,
+            patches=arguments.patches,
             hold_out=arguments.hold_out,
             subject_labels=arguments.subject_labels,
             mirror=arguments.mirror,
@@ -47,9 +48,8 @@ def build(arguments: Namespace) -> int:
             progress=progress,
         )
     print_atlas(arguments.output)
-    for name, reason in failures.items():
-        print(f"ctatlas: {name} was kept out of the atlas: {reason}.", file=sys.stderr)
-    return int(bool(failures))
+    print_build(facts)
+    return int(bool(facts.failures))
 
 
 def fit(arguments: Namespace) -> int:
@@ -64,10 +64,15 @@ def fit(arguments: Namespace) -> int:
             arguments.output,
             extras,
             labels=arguments.labels,
+            start=arguments.start,
+            defect=arguments.defect,
             mirrored=arguments.mirror,
             progress=progress,
         )
-    return print_outcomes(outcomes, print_mesh)
+    status = print_outcomes(outcomes, print_mesh)
+    if len(outcomes) > 1:
+        print(f"Scans to check first: {arguments.output / 'review.html'}")
+    return status
 
 
 def validate(arguments: Namespace) -> None:
@@ -76,11 +81,7 @@ def validate(arguments: Namespace) -> None:
         found = ctatlas.validate_bone_file(
             arguments.atlas, arguments.output, arguments.labels, progress
         )
-    if found.residuals:
-        last = [r for r in found.residuals if r[:2] == found.residuals[-1][:2]]
-        rows = [(str(r.modes), f"{r.vertex_mm:.2f}", f"{r.surface_mm:.2f}") for r in last]
-        print("Held-out subjects, approximated with the modes:")
-        print_table(("modes", "vertex mm", "surface mm"), rows)
+    print_bone_validation(found)
     print(f"Report: {arguments.output / 'report.html'}")
 
 
@@ -93,6 +94,7 @@ def _add_build(group: Any) -> None:
     options.add_output(command, "ATLAS", "the atlas file to write")
     options.add_structures(command)
     option("--landmarks", metavar="L.mrk.json", help="points on the template, for every subject")
+    option("--patches", metavar="P.seg.nrrd", help="surface patches on the template, for export")
     option("--hold-out", metavar="N", type=int, default=0, help="keep N scans for validation")
     option("--meshes", metavar="DIR", help="write every subject's mesh there")
     option("--subject-labels", metavar="DIR", help="labels, named like their scans, to fit to")
@@ -116,6 +118,8 @@ def add_commands(group: Any) -> None:
     option(
         "--labels", metavar="LABELS", help="the scan's own labels to fit to, or a folder of them"
     )
+    option("--start", metavar="P.mrk.json", help="three or more of the atlas's landmarks, placed")
+    option("--defect", metavar="MASK", help="labels over missing or damaged bone, to be predicted")
     option("--mirror", action="store_true", help="fit the bones of the other side")
     option("--labels-out", metavar="L.nii.gz", type=Path, help="also write a label map")
     option("--surface-out", metavar="S.vtp", type=Path, help="also write the surface")

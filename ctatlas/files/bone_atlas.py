@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ctatlas.files.archive import Reader, Writer, reading_archive, writing_archive
-from ctatlas.model.bone_atlas import BoneAtlas, Change, Iteration
+from ctatlas.model.bone_atlas import PROFILE_REACH, BoneAtlas, Change, Iteration, Usual
+from ctatlas.model.densities import DensityModel, JointModel
 from ctatlas.model.grid import Array
-from ctatlas.model.mesh import Anchors, TetMesh
+from ctatlas.model.mesh import Anchors, MeshSets, TetMesh, outer_faces
 from ctatlas.model.settings import BoneSettings
 from ctatlas.model.shapes import ShapeModel
 from ctatlas.model.structure import Structure
+from ctatlas.model.verdict import Verdict
 
 KIND = "ctatlas bone atlas"
 FORMAT_VERSION = 1
@@ -38,23 +41,25 @@ class BoneSummary:
     changes: tuple[Change, ...]
     mode_deviations_mm: tuple[float, ...]
     landmarks: tuple[str, ...]
+    patches: tuple[str, ...]
     has_density: bool
+    #: The root mean square change for one standard deviation of each density mode.
+    density_deviations_hu: tuple[float, ...]
     simulated: bool
 
 
-def _shapes_entry(writer: Writer, name: str, shapes: Mapping[str, Array]) -> dict[str, Any]:
-    return {
-        "keys": list(shapes),
-        "points": writer.array(name, np.array(list(shapes.values()), np.float32)),
-    }
+def _keyed_entry(
+    writer: Writer, name: str, arrays: Mapping[str, Array], dtype: type = np.float32
+) -> dict[str, Any]:
+    return {"keys": list(arrays), "file": writer.array(name, np.array([*arrays.values()], dtype))}
 
 
 def save_bone_atlas(atlas: BoneAtlas, path: str | Path, history: Sequence[Iteration] = ()) -> None:
     """Write the atlas, and the bootstrap's history that validation needs, as one file."""
-    from ctatlas.files.meshes import mesh_vtu  # noqa: PLC0415 - VTK is slow to import
+    from ctatlas.files.meshes import MeshFile  # noqa: PLC0415 - VTK is slow to import
 
-    mesh, model = atlas.mesh, atlas.model
-    arrays = {
+    mesh, model, densities, joint = atlas.mesh, atlas.model, atlas.density_model, atlas.joint_model
+    arrays: dict[str, Any] = {
         "points": mesh.points_lps,
         "elements": mesh.elements,
         "bones": mesh.bones.astype(np.int32),
@@ -64,14 +69,22 @@ def save_bone_atlas(atlas: BoneAtlas, path: str | Path, history: Sequence[Iterat
         "profiles": atlas.profiles,
         "anchor_vertices": atlas.anchors.vertices.astype(np.int32),
         "anchor_weights": atlas.anchors.weights,
+        "usual": atlas.usual and np.array(astuple(atlas.usual)),
+        "density_mean": densities and densities.mean_hu,
+        "density_modes": densities and densities.modes_hu,
+        "density_shares": densities and densities.shares,
+        "joint_mixes": joint and joint.mixes,
+        "joint_scales": joint and joint.scales,
     }
     with writing_archive(Path(path)) as writer:
-        writer.add("mean.vtu", mesh_vtu(mesh, atlas.density))
+        writer.add("mean.vtu", MeshFile(mesh, atlas.density, atlas.voxel_mm, synthetic=True).vtu())
         iterations = [
             {
-                "members": _shapes_entry(writer, f"history/{n}-members", one.members),
-                "held_out": _shapes_entry(writer, f"history/{n}-held-out", one.held_out),
+                "members": _keyed_entry(writer, f"history/{n}-members", one.members),
+                "held_out": _keyed_entry(writer, f"history/{n}-held-out", one.held_out),
+                "densities": _keyed_entry(writer, f"history/{n}-hu", one.densities, np.float16),
                 "failures": dict(one.failures),
+                "verdicts": {key: list(map(astuple, own)) for key, own in one.verdicts.items()},
                 "change": one.change and asdict(one.change),
             }
             for n, one in enumerate(history)
@@ -88,7 +101,10 @@ def save_bone_atlas(atlas: BoneAtlas, path: str | Path, history: Sequence[Iterat
                 "members": atlas.members,
                 "hu": atlas.hu,
                 "mode_deviations_mm": model.deviations_mm.tolist(),
+                "density_deviations_hu": densities.deviations_hu.tolist() if densities else [],
                 "profile_step_mm": atlas.profile_step_mm,
+                "voxel_mm": atlas.voxel_mm,
+                "sets": (mesh.sets or MeshSets()).plain(),
                 "landmarks": atlas.anchors.names,
                 "surroundings": writer.volume("surroundings", atlas.surroundings),
                 "arrays": {k: writer.array(k, v) for k, v in arrays.items() if v is not None},
@@ -112,9 +128,28 @@ def bone_summary(reader: Reader) -> BoneSummary:
         tuple(Change(**one["change"]) for one in history if one["change"]),
         tuple(manifest["mode_deviations_mm"]),
         tuple(manifest["landmarks"]),
+        tuple(name for name, _ in manifest["sets"]["patches"]),
         "density" in manifest["arrays"],
+        tuple(manifest["density_deviations_hu"]),
         bool(manifest["simulated"]),
     )
+
+
+def _density_models(
+    arrays: Mapping[str, Array], elements: int, shape_modes: int
+) -> tuple[DensityModel | None, JointModel | None]:
+    if "density" not in arrays:
+        return None, None
+    densities = DensityModel(
+        arrays["density_mean"].reshape(elements),
+        arrays["density_modes"].reshape(-1, elements),
+        arrays["density_shares"].reshape(elements),
+    )
+    if "joint_mixes" not in arrays:
+        return densities, None
+    count = shape_modes + len(densities.modes_hu)
+    mixes, scales = arrays["joint_mixes"].reshape(-1, count), arrays["joint_scales"].reshape(count)
+    return densities, JointModel(mixes, scales)
 
 
 def load_bone_atlas(path: str | Path) -> BoneAtlas:
@@ -122,45 +157,53 @@ def load_bone_atlas(path: str | Path) -> BoneAtlas:
     with reading_archive(Path(path)) as reader:
         summary, manifest = bone_summary(reader), reader.manifest
         arrays = {name: reader.array(file) for name, file in manifest["arrays"].items()}
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise ValueError("it holds values that are not numbers")
         points = arrays["points"].reshape(-1, 3).astype(np.float64)
         elements = arrays["elements"].reshape(-1, 4).astype(np.int32)
-        # Kernels do not check their indices.
-        if not np.array_equal(np.unique(elements), np.arange(len(points))):
-            raise ValueError("its elements do not fit its vertices")
-        deviations = np.array(summary.mode_deviations_mm)
+        sets = MeshSets.from_plain(manifest["sets"], len(points))
+        mesh = TetMesh(points, elements, arrays["bones"], summary.structures, sets).checked()
+        surface, deviations = len(np.unique(outer_faces(elements)[0])), summary.mode_deviations_mm
         modes = arrays["modes"].reshape(len(deviations), *points.shape)
-        low, high = manifest["hu"]
+        anchors = Anchors(summary.landmarks, arrays["anchor_vertices"], arrays["anchor_weights"])
+        anchors.on(points).points_lps.reshape(len(anchors.names), 3)
+        (low, high), density = manifest["hu"], arrays.get("density")
+        coefficients = math.comb(summary.settings.degree + 3, 3)
         return BoneAtlas(
             summary.settings,
-            TetMesh(points, elements, arrays["bones"].reshape(len(elements)), summary.structures),
-            ShapeModel(arrays["mean"].reshape(points.shape), modes, deviations),
-            arrays.get("density"),
+            mesh,
+            ShapeModel(arrays["mean"].reshape(points.shape), modes, np.array(deviations, float)),
+            None if density is None else density.reshape(len(elements), coefficients),
             (float(low), float(high)),
             reader.volume(manifest["surroundings"]),
-            arrays["profiles"],
+            arrays["profiles"].reshape(surface, 2 * PROFILE_REACH + 1),
             float(manifest["profile_step_mm"]),
-            Anchors(summary.landmarks, arrays["anchor_vertices"], arrays["anchor_weights"]),
+            anchors,
             summary.members,
+            float(manifest["voxel_mm"]),
+            Usual(*arrays["usual"].reshape(2, surface)) if "usual" in arrays else None,
+            *_density_models(arrays, len(elements), len(modes)),
             summary.simulated,
         )
 
 
 def load_history(path: str | Path) -> list[Iteration]:
-    """Every subject's shape at every iteration of the bootstrap."""
+    """Every subject's shape at every iteration of the bootstrap, and its density at the last."""
     with reading_archive(Path(path)) as reader:
-        bone_summary(reader)
+        summary = bone_summary(reader)
 
-        def shapes(entry: dict[str, Any]) -> dict[str, Array]:
-            return dict(
-                zip(entry["keys"], reader.array(entry["points"]).astype(float), strict=True)
-            )
+        def keyed(entry: dict[str, Any], *shape: int) -> dict[str, Array]:
+            arrays = reader.array(entry["file"]).reshape(-1, *shape).astype(float)
+            return dict(zip(entry["keys"], arrays, strict=True))
 
         return [
             Iteration(
-                shapes(one["members"]),
-                shapes(one["held_out"]),
+                keyed(one["members"], summary.vertices, 3),
+                keyed(one["held_out"], summary.vertices, 3),
                 one["failures"],
                 one["change"] and Change(**one["change"]),
+                {key: tuple(Verdict(*v) for v in own) for key, own in one["verdicts"].items()},
+                keyed(one["densities"], summary.elements),
             )
             for one in reader.manifest["history"]
         ]

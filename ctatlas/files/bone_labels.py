@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ctatlas.files.cohorts import read_label_names
-from ctatlas.files.images import images_in, stem, visible
 from ctatlas.files.labels import list_outlines, read_masks, unnamed
 from ctatlas.model.cohort import Cohort, Outline, Subject
 from ctatlas.model.errors import InputError
@@ -60,9 +59,6 @@ def read_subject_bones(
     return {value: masks[o.name] for value, o in chosen.items() if o.name in masks}
 
 
-def labels_by_name(folder: str | Path) -> dict[str, Path]:
-    """The label files and folders of masks in a folder, by the name of the scan they belong to."""
-    if not Path(folder).is_dir():
-        raise InputError(f"{folder} is not a folder. Give one with labels named like the scans.")
-    paths = images_in(Path(folder)) + [path for path in visible(Path(folder)) if path.is_dir()]
-    return {stem(path): path for path in paths}
+def read_patches(path: str | Path) -> dict[str, Volume]:
+    """Every segment of a label file, by its name."""
+    return {structure.name: mask for structure, mask in read_bones(path).items()}

@@ -3,18 +3,77 @@
 from __future__ import annotations
 
 import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from vtkmodules.util.numpy_support import numpy_to_vtk, numpy_to_vtkIdTypeArray
+from vtkmodules.util.numpy_support import numpy_to_vtk, numpy_to_vtkIdTypeArray, vtk_to_numpy
 from vtkmodules.vtkCommonCore import vtkPoints, vtkStringArray
-from vtkmodules.vtkCommonDataModel import VTK_TETRA, vtkCellArray, vtkPolyData, vtkUnstructuredGrid
-from vtkmodules.vtkIOXML import vtkXMLPolyDataWriter, vtkXMLUnstructuredGridWriter
+from vtkmodules.vtkCommonDataModel import (
+    VTK_QUADRATIC_TETRA,
+    VTK_TETRA,
+    vtkCellArray,
+    vtkPolyData,
+    vtkUnstructuredGrid,
+)
+from vtkmodules.vtkIOXML import (
+    vtkXMLPolyDataWriter,
+    vtkXMLUnstructuredGridReader,
+    vtkXMLUnstructuredGridWriter,
+)
 
 from ctatlas.files.atomic import replacing
+from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array
-from ctatlas.model.mesh import TetMesh, outer_faces
+from ctatlas.model.mesh import MeshSets, TetMesh, outer_faces
+from ctatlas.model.structure import Structure
+from ctatlas.model.verdict import Verdict
+
+_COEFFICIENT_COUNTS = [math.comb(degree + 3, 3) for degree in range(5)]
+
+
+@dataclass(frozen=True, eq=False)
+class MeshFile:
+    """What a `.vtu` file holds."""
+
+    mesh: TetMesh
+    #: Bernstein coefficients in HU, [element, coefficient].
+    density: Array | None = None
+    #: The side of a cube as large as a voxel of the scan that the density is from; 0 if unknown.
+    voxel_mm: float = 0
+    #: By the name of the bone, for a fit.
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    on_points: Mapping[str, Array] = field(default_factory=dict)
+    #: Written, but not read back.
+    on_elements: Mapping[str, Array] = field(default_factory=dict)
+    #: Whether it is an instance of an atlas and no real subject.
+    synthetic: bool = False
+
+    def vtu(self) -> bytes:
+        mesh, density = self.mesh, self.density
+        arrays = {"bone": mesh.bones.astype(np.int32), **self.on_elements}
+        if density is not None:
+            # The mean of a Bernstein polynomial over its element is that of its coefficients.
+            arrays |= {"mean_hu": density.mean(axis=1), "bernstein_hu": density}
+        about = {
+            "voxel_mm": self.voxel_mm,
+            "synthetic": self.synthetic,
+            "verdicts": {name: astuple(verdict) for name, verdict in self.verdicts.items()},
+            "sets": mesh.sets and mesh.sets.plain(),
+        }
+        texts = {"bone_names": _bone_names(mesh), "ctatlas": json.dumps(about)}
+        return tetrahedra_vtu(mesh.points_lps, mesh.elements, self.on_points, arrays, texts)
+
+    def write(self, path: str | Path) -> None:
+        with replacing(Path(path)) as scratch:
+            scratch.write_bytes(self.vtu())
+
+
+def _bone_names(mesh: TetMesh) -> str:
+    return json.dumps({structure.value: structure.name for structure in mesh.structures})
 
 
 def _cells(corners: Array) -> Any:
@@ -23,16 +82,21 @@ def _cells(corners: Array) -> Any:
     return cells
 
 
-def _fill(data: Any, mesh: TetMesh, points_lps: Array, cell_arrays: dict[str, Array]) -> None:
+def _add(data: Any, arrays: Mapping[str, Array]) -> None:
+    for name, values in arrays.items():
+        array = numpy_to_vtk(values.astype(np.uint8) if values.dtype == bool else values, True)
+        array.SetName(name)
+        data.AddArray(array)
+
+
+def _fill(
+    data: Any, points_lps: Array, on_cells: Mapping[str, Array], texts: Mapping[str, str]
+) -> None:
     data.SetPoints(vtkPoints())
     data.GetPoints().SetData(numpy_to_vtk(points_lps, True))
-    for name, values in cell_arrays.items():
-        array = numpy_to_vtk(values, True)
-        array.SetName(name)
-        data.GetCellData().AddArray(array)
+    _add(data.GetCellData(), on_cells)
     # Slicer takes the frame from the field SPACE.
-    bones = json.dumps({structure.value: structure.name for structure in mesh.structures})
-    for name, text in {"SPACE": "LPS", "units": "mm", "bone_names": bones}.items():
+    for name, text in {"SPACE": "LPS", "units": "mm", **texts}.items():
         strings = vtkStringArray()
         strings.SetName(name)
         strings.InsertNextValue(text)
@@ -48,22 +112,89 @@ def _xml(writer: Any, data: Any) -> bytes:
     return str(writer.GetOutputString()).encode()
 
 
-def mesh_vtu(mesh: TetMesh, density: Array | None = None) -> bytes:
-    """The content of a `.vtu` file."""
-    arrays = {"bone": mesh.bones.astype(np.int32)}
-    if density is not None:
-        # The mean of a Bernstein polynomial over its element is that of its coefficients.
-        arrays |= {"mean_hu": density.mean(axis=1), "bernstein_hu": density}
+def tetrahedra_vtu(
+    points_lps: Array,
+    elements: Array,
+    on_points: Mapping[str, Array],
+    on_elements: Mapping[str, Array],
+    texts: Mapping[str, str],
+) -> bytes:
+    """The content of a `.vtu` file of elements with four or ten nodes."""
     grid = vtkUnstructuredGrid()
-    grid.SetCells(VTK_TETRA, _cells(mesh.elements))
-    _fill(grid, mesh, mesh.points_lps, arrays)
+    grid.SetCells(VTK_TETRA if elements.shape[1] == 4 else VTK_QUADRATIC_TETRA, _cells(elements))
+    _fill(grid, points_lps, on_elements, texts)
+    _add(grid.GetPointData(), on_points)
     return _xml(vtkXMLUnstructuredGridWriter(), grid)
 
 
 def write_mesh(mesh: TetMesh, path: str | Path, density: Array | None = None) -> None:
     """Write a `.vtu` file in which each element has its bone and any density."""
-    with replacing(Path(path)) as scratch:
-        scratch.write_bytes(mesh_vtu(mesh, density))
+    MeshFile(mesh, density).write(path)
+
+
+def _arrays(data: Any) -> dict[str, Array]:
+    found = (data.GetArray(n) for n in range(data.GetNumberOfArrays()))
+    return {array.GetName(): vtk_to_numpy(array).copy() for array in found if array}
+
+
+def _parsed(grid: Any) -> MeshFile:
+    def text(name: str, default: str) -> str:
+        array = grid.GetFieldData().GetAbstractArray(name)
+        return str(array.GetValue(0)) if array else default
+
+    if grid.GetCells().IsHomogeneous() != 4 or grid.GetCellType(0) != VTK_TETRA:
+        raise ValueError("its elements are not four-node tetrahedra")
+    about, on_elements = json.loads(text("ctatlas", "{}")), _arrays(grid.GetCellData())
+    signs = {"LPS": (1.0, 1, 1), "RAS": (-1.0, -1, 1)}[text("SPACE", "LPS")]
+    points = vtk_to_numpy(grid.GetPoints().GetData()) * np.array(signs)
+    elements = vtk_to_numpy(grid.GetCells().GetConnectivityArray()).reshape(-1, 4).astype(np.int32)
+    bones = on_elements.get("bone", np.ones(len(elements))).astype(np.int32)
+    names = json.loads(text("bone_names", "{}")) or {v: f"bone {v}" for v in np.unique(bones)}
+    structures = tuple(Structure(str(name), int(value)) for value, name in names.items())
+    sets = MeshSets.from_plain(about["sets"], len(points)) if about.get("sets") else None
+    density = on_elements.get("bernstein_hu")
+    if density is not None:
+        density = density.reshape(len(elements), -1).astype(np.float32)
+        if density.shape[1] not in _COEFFICIENT_COUNTS or not np.isfinite(density).all():
+            raise ValueError("its density is not a polynomial in each element")
+    return MeshFile(
+        TetMesh(points, elements, bones, structures, sets).checked(),
+        density,
+        float(about.get("voxel_mm", 0)),
+        {name: Verdict(*verdict) for name, verdict in about.get("verdicts", {}).items()},
+        _arrays(grid.GetPointData()),
+        synthetic=bool(about.get("synthetic")),
+    )
+
+
+def read_mesh(path: str | Path) -> MeshFile:
+    """Read a `.vtu` file of four-node tetrahedra, such as a fit or an instance."""
+    reader, errors = vtkXMLUnstructuredGridReader(), []
+    try:
+        # Observed errors are not printed. The parser reports its own.
+        reader.AddObserver("ErrorEvent", lambda *_: errors.append(1))
+        reader.ReadFromInputStringOn()
+        reader.SetInputString(Path(path).read_bytes())
+        reader.Update()
+        if errors or not reader.GetOutput().GetNumberOfCells():
+            raise ValueError("it is not a whole .vtu file")
+        return _parsed(reader.GetOutput())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path} is not a usable mesh ({error}). Give a .vtu file from `ctatlas bones fit`, "
+            "`build`, `sample` or `mesh`."
+        ) from error
+
+
+def find_meshes(paths: Iterable[str | Path]) -> list[Path]:
+    """The files, and the `.vtu` files in the folders."""
+    meshes = []
+    for path in map(Path, paths):
+        found = sorted(path.glob("[!.]*.vtu")) if path.is_dir() else [path] * path.exists()
+        if not found:
+            raise InputError(f"{path} is not a .vtu file or a folder of them. Check the path.")
+        meshes += found
+    return list(dict.fromkeys(meshes))
 
 
 def write_surface(mesh: TetMesh, path: str | Path) -> None:
@@ -72,6 +203,7 @@ def write_surface(mesh: TetMesh, path: str | Path) -> None:
     used, renumbered = np.unique(triangles, return_inverse=True)
     surface = vtkPolyData()
     surface.SetPolys(_cells(renumbered.reshape(-1, 3)))
-    _fill(surface, mesh, mesh.points_lps[used], {"bone": mesh.bones[owners].astype(np.int32)})
+    bones = {"bone": mesh.bones[owners].astype(np.int32)}
+    _fill(surface, mesh.points_lps[used], bones, {"bone_names": _bone_names(mesh)})
     with replacing(Path(path)) as scratch:
         scratch.write_bytes(_xml(vtkXMLPolyDataWriter(), surface))

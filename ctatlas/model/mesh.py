@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,35 @@ EDGES = np.array([[0, 1], [0, 2], [0, 3], [1, 2], [1, 3], [2, 3]])
 
 
 @dataclass(frozen=True, eq=False)
+class MeshSets:
+    """Named groups of vertices, the same in every subject. A face is in one if its corners are."""
+
+    landmarks: Mapping[str, Array] = field(default_factory=dict)
+    patches: Mapping[str, Array] = field(default_factory=dict)
+    #: By the values of two bones, the surface of the first that faces the second.
+    joints: Mapping[tuple[int, int], Array] = field(default_factory=dict)
+
+    def plain(self) -> dict[str, Any]:
+        """As lists, for JSON."""
+        return {
+            kind: [[key, vertices.tolist()] for key, vertices in groups.items()]
+            for kind, groups in vars(self).items()
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any], vertices: int) -> MeshSets:
+        sets = cls(
+            {str(name): np.array(own, int) for name, own in plain["landmarks"]},
+            {str(name): np.array(own, int) for name, own in plain["patches"]},
+            {(int(a), int(b)): np.array(own, int) for (a, b), own in plain["joints"]},
+        )
+        for own in (own for groups in vars(sets).values() for own in groups.values()):
+            if own.ndim != 1 or own.min() < 0 or own.max() >= vertices:
+                raise ValueError("its sets do not fit its vertices")
+        return sets
+
+
+@dataclass(frozen=True, eq=False)
 class TetMesh:
     """Four-node tetrahedra of positive volume. Bones share no vertex."""
 
@@ -24,6 +55,19 @@ class TetMesh:
     #: The `value` of each element's structure.
     bones: Array
     structures: tuple[Structure, ...]
+    #: An atlas's mesh has them; one straight from labels does not.
+    sets: MeshSets | None = None
+
+    def checked(self) -> TetMesh:
+        """Itself, or a ValueError if a file gave parts that do not fit. Kernels do not check."""
+        used, count = np.unique(self.elements), len(self.points_lps)
+        if not np.array_equal(used, np.arange(count)) or not np.isfinite(self.points_lps).all():
+            raise ValueError("its elements do not fit its vertices")
+        values = {structure.value for structure in self.structures}
+        joined = {value for pair in (self.sets.joints if self.sets else ()) for value in pair}
+        if self.bones.shape != (len(self.elements),) or {*np.unique(self.bones), *joined} != values:
+            raise ValueError("its elements do not fit its bones")
+        return self
 
     def at(self, points_lps: Array) -> TetMesh:
         """The same elements with the vertices elsewhere."""
@@ -46,11 +90,16 @@ def face_pairs(elements: Array) -> Array:
     return np.column_stack([order[same], order[same + 1]])
 
 
-def outer_faces(elements: Array) -> tuple[Array, Array]:
-    """The surface's triangles, anticlockwise from outside, and the element of each."""
+def outer_sides(elements: Array) -> tuple[Array, Array]:
+    """For each face of the surface, its element and its row in `FACES`."""
     outer = np.ones(4 * len(elements), bool)
     outer[face_pairs(elements)] = False
-    owners, faces = np.divmod(np.flatnonzero(outer), 4)
+    return np.divmod(np.flatnonzero(outer), 4)
+
+
+def outer_faces(elements: Array) -> tuple[Array, Array]:
+    """The surface's triangles, anticlockwise from outside, and the element of each."""
+    owners, faces = outer_sides(elements)
     return elements[owners[:, None], FACES[faces]], owners
 
 

@@ -38,6 +38,21 @@ def aligned_together(shapes: Sequence[Array], frame: Array, *, scale: bool) -> A
     return placed
 
 
+def principal_components(offsets: Array) -> tuple[Array, Array]:
+    """Orthonormal modes of centred [subject, value], the largest first, and their deviations."""
+    squares, mixes = (part[..., ::-1] for part in np.linalg.eigh(offsets @ offsets.T))
+    real = squares > max(1e-9 * squares[0], 1e-6)
+    modes = mixes[:, real].T @ offsets / np.sqrt(squares[real])[:, None]
+    # A mode's sign is arbitrary; fix it, so that it does not hang on the LAPACK build.
+    modes *= np.sign(modes[range(len(modes)), np.abs(modes).argmax(axis=1)])[:, None]
+    return modes, np.sqrt(squares[real] / max(len(offsets) - 1, 1))
+
+
+def radius_mm(points: Array) -> float:
+    """The root mean square distance from the centre."""
+    return float(np.sqrt(points.var(axis=0).sum()))
+
+
 @dataclass(frozen=True, eq=False)
 class ShapeModel:
     """A mean shape and its modes of variation (equation 1)."""
@@ -52,13 +67,7 @@ class ShapeModel:
     def of(cls, placed: Array) -> ShapeModel:
         """The principal components of aligned shapes [shape, vertex, xyz]."""
         mean = placed.mean(axis=0)
-        offsets = (placed - mean).reshape(len(placed), -1)
-        squares, mixes = (part[..., ::-1] for part in np.linalg.eigh(offsets @ offsets.T))
-        real = squares > max(1e-9 * squares[0], 1e-6)
-        modes = mixes[:, real].T @ offsets / np.sqrt(squares[real])[:, None]
-        # A mode's sign is arbitrary; fix it, so that it does not hang on the LAPACK build.
-        modes *= np.sign(modes[range(len(modes)), np.abs(modes).argmax(axis=1)])[:, None]
-        deviations = np.sqrt(squares[real] / max(len(placed) - 1, 1))
+        modes, deviations = principal_components((placed - mean).reshape(len(placed), -1))
         return cls(mean, modes.reshape(-1, *mean.shape).astype(np.float32), deviations)
 
     def instance(self, weights: Array) -> Array:

@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
+
+from ctatlas.bones.appearance import voxel_mm
 from ctatlas.bones.fit import Fitter
 from ctatlas.bones.inside import mesh_labels
 from ctatlas.bones.quality import least_angle_degrees
 from ctatlas.bones.subjects import BoneSubject, fit_bones
 from ctatlas.files.atomic import check_ending, check_output, staged
 from ctatlas.files.bone_atlas import load_bone_atlas
-from ctatlas.files.bone_labels import labels_by_name
-from ctatlas.files.images import check_writable, stem
+from ctatlas.files.bone_labels import read_bones
+from ctatlas.files.images import check_writable
 from ctatlas.files.labels import write_labels
-from ctatlas.files.landmarks import write_landmarks
-from ctatlas.files.meshes import write_mesh, write_surface
+from ctatlas.files.landmarks import read_landmarks, write_landmarks
+from ctatlas.files.meshes import MeshFile, write_surface
 from ctatlas.files.scans import find_scans
 from ctatlas.files.tables import write_table
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.model.bone_atlas import BoneFit
+from ctatlas.model.bone_atlas import Assessment, BoneFit
 from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Array
 from ctatlas.model.mesh import TetMesh
+from ctatlas.model.structure import Structure
+from ctatlas.model.verdict import Verdict
 from ctatlas.model.volume import Volume
-from ctatlas.studies.batches import Outcome, output_paths, run_batch
+from ctatlas.studies.batches import Outcome, output_paths, run_scans
+from ctatlas.studies.bone_inputs import named_like
 from ctatlas.studies.overlay import overlay_png
+from ctatlas.studies.review import FAILED, write_review
 
-#: So little beyond the scan is only a mesh that touches its edge.
-_NOTABLY_UNSEEN = 0.002
+_COLUMNS = ("scan", "structure", "label", "volume_ml", "mean_hu", "verdict", "note")
 
 
 @dataclass(frozen=True)
@@ -48,32 +56,88 @@ class Extras:
 
 
 @dataclass(frozen=True)
+class BoneFacts:
+    """One bone of a mesh."""
+
+    structure: Structure
+    volume_ml: float
+    #: NaN without density.
+    mean_hu: float
+    #: Only a fit has one.
+    verdict: Verdict | None
+    #: Of its volume.
+    predicted_share: float
+
+
+@dataclass(frozen=True)
 class MeshFacts:
     """What is worth knowing about a mesh that was written."""
 
     vertices: int
     elements: int
     least_angle_degrees: float
-    volumes_ml: dict[str, float]
-    notes: tuple[str, ...] = ()
+    bones: tuple[BoneFacts, ...]
 
     @classmethod
-    def of(cls, mesh: TetMesh, *notes: str) -> MeshFacts:
+    def of(
+        cls, mesh: TetMesh, density: Array | None = None, assessment: Assessment | None = None
+    ) -> MeshFacts:
         volumes = mesh.volumes_ml()
-        by_bone = {s.name: float(volumes[mesh.bones == s.value].sum()) for s in mesh.structures}
-        return cls(len(mesh.points_lps), len(volumes), least_angle_degrees(mesh), by_bone, notes)
+        hu = np.full(len(volumes), math.nan) if density is None else density.mean(axis=1)
+        predicted = assessment.predicted[mesh.elements].mean(axis=1) if assessment else 0 * volumes
+        bones = []
+        for n, structure in enumerate(mesh.structures):
+            own = volumes * (mesh.bones == structure.value)
+            mean_hu, share = (float(np.average(part, weights=own)) for part in (hu, predicted))
+            verdict = assessment.verdicts[n] if assessment else None
+            bones.append(BoneFacts(structure, float(own.sum()), mean_hu, verdict, share))
+        return cls(len(mesh.points_lps), len(volumes), least_angle_degrees(mesh), tuple(bones))
+
+    def verdicts(self) -> Mapping[str, Verdict]:
+        return {bone.structure.name: bone.verdict for bone in self.bones if bone.verdict}
 
 
-def write_fit(fit: BoneFit, scan: Volume, path: str | Path, extras: Extras | None = None) -> None:
-    """Write the mesh with its density to `path`, an overlay beside it, and any extras."""
-    path, extras = Path(path), extras or Extras()
-    labels = mesh_labels(fit.mesh, scan.grid)
+def _write_volumes(path: Path, outcomes: Sequence[Outcome[MeshFacts]]) -> None:
+    rows: list[tuple[object, ...]] = []
+    for outcome in outcomes:
+        name = outcome.output.stem
+        for bone in outcome.result.bones if outcome.result else ():
+            which, verdict = bone.structure, bone.verdict or Verdict()
+            found = bone.volume_ml, bone.mean_hu, verdict.state, verdict.reason
+            rows.append((name, which.name, which.value, *found, bone.predicted_share))
+        rows += [(name, "", "", "", "", FAILED, outcome.error, "")] * bool(outcome.error)
+    write_table(path, (*_COLUMNS, "predicted_share"), rows)
+
+
+def _overlay(fit: BoneFit, scan: Volume, labels: Volume) -> bytes:
+    """Places to review are drawn as one more structure, which also brings a slice through them."""
+    mesh, shown, top = fit.mesh, fit.mesh.structures, int(fit.mesh.bones.max())
+    doubted = (fit.assessment.doubt > 1)[mesh.elements].any(axis=1)
+    hidden = fit.assessment.predicted[mesh.elements].any(axis=1)
+    if doubted.any() or hidden.any():
+        marks = {Structure("predicted", top + 1): hidden, Structure("to review", top + 2): doubted}
+        values = np.select(list(marks.values()), [mark.value for mark in marks], mesh.bones)
+        shown = (*shown, *(mark for mark, where in marks.items() if where.any()))
+        labels = mesh_labels(TetMesh(mesh.points_lps, mesh.elements, values, shown), scan.grid)
+    return overlay_png(scan, labels, shown, window_hu=(-150, min(scan.array.max(), 900)))
+
+
+def write_fit(
+    fit: BoneFit, scan: Volume, path: str | Path, extras: Extras | None = None
+) -> MeshFacts:
+    """Write the mesh to `path`, beside it an overlay and a table of verdicts, and any extras."""
+    path, extras, judged = Path(path), extras or Extras(), fit.assessment
+    labels, facts = mesh_labels(fit.mesh, scan.grid), MeshFacts.of(fit.mesh, fit.density, judged)
+    on_points = {
+        "predicted": judged.predicted,
+        "uncertainty_mm": judged.uncertainty_mm,
+        "doubt": judged.doubt,
+    }
     with staged(path.parent) as out:
-        write_mesh(fit.mesh, out / path.name, fit.density)
-        picture = overlay_png(
-            scan, labels, fit.mesh.structures, window_hu=(-150, min(scan.array.max(), 900))
-        )
-        (out / f"{path.stem}.overlay.png").write_bytes(picture)
+        content = MeshFile(fit.mesh, fit.density, voxel_mm(scan), facts.verdicts(), on_points)
+        content.write(out / path.name)
+        (out / f"{path.stem}.overlay.png").write_bytes(_overlay(fit, scan, labels))
+        _write_volumes(out / f"{path.stem}.volumes.csv", [Outcome(path, path, facts)])
         if extras.labels:
             write_labels(labels, fit.mesh.structures, extras.labels)
         if extras.surface:
@@ -84,6 +148,7 @@ def write_fit(fit: BoneFit, scan: Volume, path: str | Path, extras: Extras | Non
             )
         if extras.landmarks:
             write_landmarks(fit.landmarks, extras.landmarks)
+    return facts
 
 
 def _check_outputs(mesh: Path, extras: Extras, inputs: list[Path]) -> None:
@@ -102,16 +167,6 @@ def _check_outputs(mesh: Path, extras: Extras, inputs: list[Path]) -> None:
         check_output(extras.labels, inputs)
 
 
-def _own_labels(labels: str | Path | None, scans: list[Path]) -> dict[Path, Path]:
-    if labels is None:
-        return {}
-    by_name = labels_by_name(labels) if Path(labels).is_dir() else {}
-    found = {scan: by_name[stem(scan)] for scan in scans if stem(scan) in by_name}
-    if not found and len(scans) > 1:
-        raise InputError(f"{labels} has no labels named like the scans. Give a folder that has.")
-    return found or {scans[0]: Path(labels)}
-
-
 def fit_files(
     atlas: str | Path,
     scans: Sequence[str | Path],
@@ -119,33 +174,47 @@ def fit_files(
     extras: Extras | None = None,
     *,
     labels: str | Path | None = None,
+    start: str | Path | None = None,
+    defect: str | Path | None = None,
     mirrored: bool = False,
     progress: Progress = SILENT,
 ) -> list[Outcome[MeshFacts]]:
     """Fit the atlas file to files, DICOM folders or folders of them.
 
-    For one scan `out` may be a `.vtu` file; otherwise it is a folder. `labels` are the scan's own,
-    or a folder of them named like the scans. A scan that is refused does not stop the others.
+    For one scan `out` may be a `.vtu` file; otherwise it is a folder. `labels` to fit to, markups
+    to `start` from and the labels of a `defect` are each the scan's own, or a folder of them named
+    like the scans. A scan that is refused does not stop the others.
     """
-    paths, asked = find_scans(scans), extras or Extras()
-    targets, own = output_paths(paths, Path(out), ".vtu"), _own_labels(labels, paths)
-    wanted = {target: asked if target == Path(out) else asked.beside(target) for target in targets}
+    paths, asked, out = find_scans(scans), extras or Extras(), Path(out)
+    targets, own = output_paths(paths, out, ".vtu"), named_like(paths, labels, "labels")
+    starts = named_like(paths, start, "starting points", (".fcsv", ".mrk.json"))
+    defects = named_like(paths, defect, "defects")
+    wanted = {target: asked if target == out else asked.beside(target) for target in targets}
+    guides = [Path(atlas), *own.values(), *starts.values(), *defects.values()]
     for target in targets:
-        _check_outputs(target, wanted[target], [*paths, *own.values(), Path(atlas)])
+        _check_outputs(target, wanted[target], [*paths, *guides])
     progress.report(0, "Reading the atlas")
     fitter = Fitter(load_bone_atlas(atlas))
     if asked.landmarks and not fitter.atlas.anchors.names:
         raise InputError(f"{atlas} has no landmarks. Build it again with --landmarks.")
 
-    def job(path: Path, target: Path, part: Progress) -> MeshFacts:
-        scan, masks = BoneSubject("", path, own.get(path), mirrored).read(fitter.atlas)
+    def job(path: Path, scan: Volume, target: Path, part: Progress) -> MeshFacts:
         if labels_out := wanted[target].labels:
             check_writable(labels_out, scan.grid)
-        fit = fit_bones(fitter, scan, masks, mirrored=mirrored, progress=part)
-        write_fit(fit, scan, target, wanted[target])
-        notes = ["The scan is clipped, so the mesh has no density."] * (fit.density is None)
-        if fit.unseen > _NOTABLY_UNSEEN:
-            notes.append(f"{fit.unseen:.1%} of the vertices lie beyond the scan, and are a guess.")
-        return MeshFacts.of(fit.mesh, *notes)
+        fit = fit_bones(
+            fitter,
+            scan,
+            BoneSubject("", path, own.get(path), mirrored).masks(fitter.atlas),
+            mirrored=mirrored,
+            start=read_landmarks(starts[path]) if path in starts else None,
+            defects=list(read_bones(defects[path]).values()) if path in defects else (),
+            progress=part,
+        )
+        return write_fit(fit, scan, target, wanted[target])
 
-    return run_batch(job, paths, targets, progress)
+    pairing = repr((asked, own, starts, defects))
+    outcomes = run_scans(job, paths, targets, (guides, pairing, mirrored), progress)
+    if targets != [out]:
+        _write_volumes(out / "volumes.csv", outcomes)
+        write_review(out, outcomes, MeshFacts.verdicts)
+    return outcomes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +14,34 @@ from ctatlas.bones.subjects import BoneSubject, finished
 from ctatlas.files.atlases import subjects_table
 from ctatlas.files.atomic import check_ending, check_output, staged
 from ctatlas.files.bone_atlas import save_bone_atlas
-from ctatlas.files.bone_labels import labels_by_name, read_bones
-from ctatlas.files.images import stem
+from ctatlas.files.bone_labels import read_bones, read_patches
+from ctatlas.files.checkpoints import resuming
 from ctatlas.files.landmarks import read_landmarks
 from ctatlas.files.meshes import write_mesh
 from ctatlas.files.scans import find_scans, read_scan
-from ctatlas.files.tables import write_table
+from ctatlas.files.tables import read_table, write_table
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_atlas import BoneAtlas, Iteration
 from ctatlas.model.cohort import member_key
 from ctatlas.model.errors import InputError
 from ctatlas.model.settings import BONE_DEFAULTS, BoneSettings
+from ctatlas.model.verdict import GOOD
 from ctatlas.studies.batches import scan_names
 from ctatlas.studies.bone_batch import Extras, MeshFacts, write_fit
+from ctatlas.studies.bone_inputs import named_like
+from ctatlas.studies.review import FAILED, notes_on
 
-SUBJECT_COLUMNS = ("member", "subject", "scan", "role", "fitted to", "mirrored", "failure")
+SUBJECT_COLUMNS = ("member", "subject", "scan", "role", "fitted to", "mirrored", "verdict", "note")
+
+
+@dataclass(frozen=True)
+class BuildFacts:
+    """What a build has to say about its subjects, by their names."""
+
+    #: Why each was kept out.
+    failures: dict[str, str]
+    #: The worst verdict of each subject that was kept but is not good, and why.
+    flagged: dict[str, tuple[str, str]]
 
 
 def mesh_file(
@@ -63,16 +76,14 @@ def _subjects(
     if not 0 <= hold_out <= len(people):
         raise InputError(f"{hold_out} scans cannot be held out of {len(people)}. Hold out fewer.")
     held = {people[n] for n in np.random.default_rng(0).permutation(len(people))[:hold_out]}
-    own = labels_by_name(labels) if labels else {}
-    if labels and not any(stem(path) in own for path, _ in listed):
-        raise InputError(f"{labels} has no labels named like the scans. Give a folder that has.")
     paths = list(dict.fromkeys(path for path, _ in listed))
+    own = named_like(paths, labels, "labels")
     names = dict(zip(paths, scan_names(paths), strict=True))
     return [
         BoneSubject(
             names[path] + "-mirrored" * mirrored,
             path,
-            own.get(stem(path)),
+            own.get(path),
             mirrored,
             path.resolve() in held,
         )
@@ -93,9 +104,49 @@ def _write_meshes(
         subject, scan = keyed[key], read_scan(keyed[key].scan)
         path = folder / f"{subject.name}.vtu"
         extras = Extras(landmarks=Path("mrk.json") if atlas.anchors.names else None).beside(path)
-        write_fit(finished(atlas, scan, shapes[key], mirrored=subject.mirrored), scan, path, extras)
+        fit = finished(atlas, scan, shapes[key], last.assessments[key], mirrored=subject.mirrored)
+        write_fit(fit, scan, path, extras)
 
     progress.map(write, list(shapes), "Writing meshes")
+
+
+def _verdict(atlas: BoneAtlas, last: Iteration, key: str) -> tuple[str, str]:
+    if key in last.failures:
+        return FAILED, last.errors.get(key, last.failures[key]).removesuffix(".")
+    if key not in last.verdicts:
+        return "", "it is not one of the seeds, and there was no further iteration"
+    names = (structure.name for structure in atlas.mesh.structures)
+    state, notes = notes_on(dict(zip(names, last.verdicts[key], strict=True)))
+    return state, ". ".join(notes)
+
+
+def _row(key: str, subject: BoneSubject, verdict: tuple[str, str]) -> tuple[object, ...]:
+    return (
+        key,
+        subject.name,
+        subject.scan.absolute(),
+        "held out" if subject.held_out else "member",
+        "labels" if subject.labels else "image",
+        "yes" if subject.mirrored else "no",
+        *verdict,
+    )
+
+
+def read_subjects(atlas: Path) -> dict[str, tuple[BoneSubject, bool]]:
+    """By key, from the table beside an atlas: each subject, and whether it had labels."""
+    columns = {column: (column,) for column in SUBJECT_COLUMNS}
+    return {
+        row.get("member", ""): (
+            BoneSubject(
+                row.get("subject", ""),
+                Path(row.get("scan", "")),
+                mirrored=row.get("mirrored") == "yes",
+                held_out=row.get("role") == "held out",
+            ),
+            row.get("fitted to") != "image",
+        )
+        for row in read_table(subjects_table(atlas), columns, SUBJECT_COLUMNS).values()
+    }
 
 
 def build_bone_files(
@@ -107,21 +158,26 @@ def build_bone_files(
     *,
     structures: Sequence[str] = (),
     landmarks: str | Path | None = None,
+    patches: str | Path | None = None,
     hold_out: int = 0,
     subject_labels: str | Path | None = None,
     mirror: Sequence[str | Path] = (),
     meshes: str | Path | None = None,
     progress: Progress = SILENT,
-) -> dict[str, str]:
+) -> BuildFacts:
     """Build an atlas from the labelled template and the scans, and save it.
 
     `hold_out` scans, drawn at random, stay out of the statistics. Scans with labels in the folder
     `subject_labels` are fitted to those. `mirror` are scans of the other side. `meshes` is a folder
-    for every subject's mesh. Returns why each failed subject was kept out, by its name.
+    for every subject's mesh. `patches` are labels over parts of the template's surface. A build
+    that was interrupted resumes.
     """
     out = Path(out)
     first, *subjects = _subjects(Path(template), scans, mirror, subject_labels, hold_out)
-    inputs = [Path(labels), Path(landmarks or labels), *(s.scan for s in (first, *subjects))]
+    inputs = [
+        *(Path(p) for p in (labels, landmarks, patches) if p),
+        *(s.scan for s in (first, *subjects)),
+    ]
     for path in (out, subjects_table(out)):
         check_output(path, inputs)
     for subject in (first, *subjects):
@@ -129,27 +185,28 @@ def build_bone_files(
             check_output(Path(meshes or "") / (subject.name + ending), inputs)
     points, masks = landmarks and read_landmarks(landmarks), read_bones(labels, structures)
     building, writing = progress.split(3 * (settings.iterations + 1), 1 if meshes else 0)
-    atlas, history = build_bone_atlas(
-        read_scan(template), masks, subjects, settings, landmarks=points or None, progress=building
-    )
     keyed = {TEMPLATE_KEY: replace(first, labels=Path(labels))}
     keyed |= {member_key(n): subject for n, subject in enumerate(subjects)}
-    failures = history[-1].failures
-    rows = [
-        (
-            key,
-            s.name,
-            s.scan.absolute(),
-            "held out" if s.held_out else "member",
-            "labels" if s.labels else "image",
-            "yes" if s.mirrored else "no",
-            failures.get(key, ""),
+    marked, scan = read_patches(patches) if patches else {}, read_scan(template)
+    with resuming(out) as checkpoints:
+        atlas, history = build_bone_atlas(
+            scan,
+            masks,
+            subjects,
+            settings,
+            landmarks=points or None,
+            patches=marked,
+            checkpoints=checkpoints,
+            progress=building,
         )
-        for key, s in keyed.items()
-    ]
-    with staged(out.parent) as scratch:
-        save_bone_atlas(atlas, scratch / out.name, history)
-        write_table(subjects_table(scratch / out.name), SUBJECT_COLUMNS, rows)
-    if meshes:
-        _write_meshes(atlas, history[-1], keyed, Path(meshes), writing)
-    return {keyed[key].name: reason for key, reason in failures.items()}
+        verdicts = {key: _verdict(atlas, history[-1], key) for key in keyed}
+        with staged(out.parent) as scratch:
+            save_bone_atlas(atlas, scratch / out.name, history)
+            rows = (_row(key, subject, verdicts[key]) for key, subject in keyed.items())
+            write_table(subjects_table(scratch / out.name), SUBJECT_COLUMNS, rows)
+        if meshes:
+            _write_meshes(atlas, history[-1], keyed, Path(meshes), writing)
+    return BuildFacts(
+        {keyed[key].name: note for key, (state, note) in verdicts.items() if state == FAILED},
+        {keyed[key].name: one for key, one in verdicts.items() if one[0] not in (GOOD, FAILED, "")},
+    )

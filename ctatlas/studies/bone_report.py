@@ -16,15 +16,16 @@ from ctatlas.bones.subjects import BoneSubject
 from ctatlas.files.atlases import subjects_table
 from ctatlas.files.atomic import check_output, staged
 from ctatlas.files.bone_atlas import load_bone_atlas, load_history
-from ctatlas.files.bone_labels import labels_by_name
-from ctatlas.files.images import stem
-from ctatlas.files.tables import read_table, write_table
+from ctatlas.files.tables import write_table
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_atlas import BoneAtlas, Change, Iteration
 from ctatlas.model.errors import InputError
-from ctatlas.studies.bone_files import SUBJECT_COLUMNS
+from ctatlas.model.verdict import GOOD
+from ctatlas.studies.bone_files import read_subjects
+from ctatlas.studies.bone_inputs import named_like
 from ctatlas.studies.bone_validation import (
     BoneValidation,
+    DensityResidual,
     ModeQuality,
     PopulationResidual,
     Residual,
@@ -56,7 +57,9 @@ def _plot(*panels: _Panel) -> bytes:
 
 def _lines(rows: Sequence[Any], group: str, column: str) -> dict[str, list[tuple[float, float]]]:
     return {
-        f"{group} {value}": [(row.modes, getattr(row, column)) for row in part]
+        (value if isinstance(value, str) else f"{group} {value}"): [
+            (row.modes, getattr(row, column)) for row in part
+        ]
         for value, part in groupby(rows, lambda row: getattr(row, group))
     }
 
@@ -72,6 +75,13 @@ def _plots(validation: BoneValidation, changes: list[tuple[int, Change]]) -> dic
     if validation.populations:
         lines = _lines(validation.populations, "members", "vertex_mm")
         plots["population"] = _plot(("Vertex to vertex (mm)", "modes", lines))
+    if rows_hu := validation.densities:
+        joint = [row for row in rows_hu if row.kind == "joint"]
+        plots["density"] = _plot(
+            ("Density error (HU)", "modes", _lines(rows_hu, "kind", "density_hu")),
+            *[("Vertex to vertex, joint modes (mm)", "modes", _lines(joint, "kind", "vertex_mm"))]
+            * bool(joint),
+        )
     if changes:
         moved = {
             "mean shape": [(n, c.mean_mm) for n, c in changes],
@@ -116,11 +126,18 @@ def write_bone_report(
         label_means=[(*group, len(found), mean_score(found)) for group, found in grouped.items()],
         plots=_plots(validation, changes),
         pictures=_mode_pictures(atlas),
+        flagged=[
+            (key, structure.name, verdict)
+            for key, verdicts in history[-1].verdicts.items()
+            for structure, verdict in zip(atlas.mesh.structures, verdicts, strict=True)
+            if verdict.state != GOOD
+        ],
         settings=asdict(atlas.settings),
     )
     with staged(Path(folder)) as out:
         write_table(out / "residuals.csv", Residual._fields, validation.residuals)
         write_table(out / "population.csv", PopulationResidual._fields, validation.populations)
+        write_table(out / "density.csv", DensityResidual._fields, validation.densities)
         write_table(out / "modes.csv", ModeQuality._fields, validation.modes)
         header = ["iteration", *(field.name for field in fields(Change))]
         write_table(out / "convergence.csv", header, ((n, *astuple(c)) for n, c in changes))
@@ -133,16 +150,13 @@ def write_bone_report(
 
 def _independently_labelled(atlas: Path, folder: str | Path) -> dict[str, tuple[BoneSubject, Path]]:
     """The subjects that have labels in the folder and were fitted to the image alone."""
-    labels, found = labels_by_name(folder), {}
-    columns = {column: (column,) for column in SUBJECT_COLUMNS}
-    for row in read_table(subjects_table(atlas), columns, SUBJECT_COLUMNS).values():
-        scan = Path(row.get("scan", ""))
-        if row.get("fitted to") == "image" and stem(scan) in labels:
-            mirrored, held_out = row.get("mirrored") == "yes", row.get("role") == "held out"
-            found[row["member"]] = (
-                BoneSubject(row["subject"], scan, None, mirrored, held_out),
-                labels[stem(scan)],
-            )
+    subjects = read_subjects(atlas)
+    labels = named_like(list(dict.fromkeys(s.scan for s, _ in subjects.values())), folder, "labels")
+    found = {
+        key: (subject, labels[subject.scan])
+        for key, (subject, had_labels) in subjects.items()
+        if not had_labels and subject.scan in labels
+    }
     if not found:
         raise InputError(
             f"{folder} has no labels for a scan that was fitted without them. Name each file like "

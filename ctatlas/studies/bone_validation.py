@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ctatlas.bones.distance import Surface
+from ctatlas.bones.fit import MIRROR
 from ctatlas.bones.inside import mesh_labels
-from ctatlas.bones.subjects import MIRROR, BoneSubject
+from ctatlas.bones.subjects import BoneSubject
 from ctatlas.files.bone_labels import read_subject_bones
 from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.jobs.progress import SILENT, Progress
@@ -49,6 +50,17 @@ class PopulationResidual(NamedTuple):
     deviation_mm: float
 
 
+class DensityResidual(NamedTuple):
+    """How well so many density or joint modes approximate the held-out subjects."""
+
+    kind: str
+    modes: int
+    #: After the atlas's own kind of alignment. NaN for density modes.
+    vertex_mm: float
+    #: The root mean square over the volume, of the error in each element's mean.
+    density_hu: float
+
+
 class ModeQuality(NamedTuple):
     modes: int
     #: The share of the members' variance that the modes explain.
@@ -73,6 +85,7 @@ class BoneValidation:
     populations: list[PopulationResidual]
     modes: list[ModeQuality]
     label_scores: list[LabelScore]
+    densities: list[DensityResidual]
 
 
 def _sampled(count: int) -> Array:
@@ -112,6 +125,25 @@ def _residuals(atlas: BoneAtlas, history: Sequence[Iteration], number: int) -> I
             zip(counts, np.mean(errors, axis=0).T, strict=True) if errors else ()
         ):
             yield Residual(number, truth, count, float(vertex), float(surface))
+
+
+def _density_residuals(atlas: BoneAtlas, last: Iteration) -> Iterator[DensityResidual]:
+    subjects = [
+        (atlas.posed(points), last.densities[key], atlas.scores(points, last.densities[key]))
+        for key, points in last.held_out.items()
+        if key in last.densities
+    ]
+    if not subjects or not atlas.density_model:
+        return
+    for kind in ("density", "joint") if atlas.joint_model else ("density",):
+        for count in _mode_counts(len(atlas.mode_shares(kind))):
+            errors = []
+            for points, hu, scores in subjects:
+                estimate = atlas.instance(scores[kind][:count], kind)
+                apart_mm = np.linalg.norm(estimate.points_lps - points, axis=1).mean()
+                off_hu = np.sqrt((estimate.mean_hu - hu) ** 2 @ atlas.density_model.shares)
+                errors.append((apart_mm if kind == "joint" else np.nan, off_hu))
+            yield DensityResidual(kind, count, *np.mean(errors, axis=0).tolist())
 
 
 def population_sizes(members: int) -> list[int]:
@@ -198,4 +230,5 @@ def validate_bones(
         populations,
         modes,
         [s for part in scores for s in part],
+        list(_density_residuals(atlas, last)),
     )

@@ -1,0 +1,83 @@
+"""The last stage of a fit: onto the edge where the scan shows it, and predicted where not."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctatlas.bones.doubt import bump_doubt
+from ctatlas.bones.edges import EdgeModel
+from ctatlas.bones.posterior import ShapePrior
+from ctatlas.bones.quality import Angles, untangled
+from ctatlas.bones.sight import Sight
+from ctatlas.model.bone_atlas import BoneAtlas
+from ctatlas.model.grid import Array
+
+FITTING_ANGLES = Angles(least=6, good=10, drag=0.05)
+
+#: Registration is unsure within so many voxels of the atlas's image from what is hidden.
+_UNSURE_VOXELS = 2
+#: A bump is tried again if its doubt reaches the first, as far as it stays above the second.
+_SUSPECT_PEAK, _SUSPECT_FOOT = 0.7, 0.45
+#: The plainer shape is kept unless its edge agrees worse than this.
+_TOLERATED_LOSS = 0.02
+
+
+def with_hidden_predicted(
+    atlas: BoneAtlas, prior: ShapePrior, sight: Sight, points: Array
+) -> Array:
+    """The registered shape, with the prior's in place of what registration cannot know."""
+    if sight.shows(points).all():
+        return points
+    margin_mm = _UNSURE_VOXELS * atlas.surroundings.grid.spacing_mm[0]
+    return prior.completed(points, sight.shows(points, margin_mm))[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Finisher:
+    """Moves the atlas's mesh in one scan. Each method returns vertices of a sound mesh."""
+
+    atlas: BoneAtlas
+    prior: ShapePrior
+    edges: EdgeModel
+
+    def sound(self, points: Array) -> Array:
+        return untangled(self.edges.topology, points, self.atlas.mesh.points_lps, FITTING_ANGLES)
+
+    def on_edges(self, points: Array, labelled: Collection[int]) -> Array:
+        points = self.edges.settled(points, FITTING_ANGLES)
+        topology = self.edges.topology
+        doubt = bump_doubt(self.atlas, topology, points) * self.edges.sight.shows(
+            points[topology.surface]
+        )
+        doubt[np.isin(topology.bones[topology.surface], list(labelled))] = 0
+        regions = topology.regions(doubt > _SUSPECT_FOOT)
+        suspect = np.isin(regions, regions[doubt > _SUSPECT_PEAK])
+        return self._without_bumps(points, suspect) if suspect.any() else points
+
+    def _without_bumps(self, points: Array, suspect: Array) -> Array:
+        """Bright bowel or a neighbouring bone can draw out a tongue, which a true spur resembles.
+
+        So each bump is predicted from the rest and settled again, and the scan decides.
+        """
+        topology = self.edges.topology
+        regions = topology.regions(topology.smoothed(suspect.astype(np.float32), 2) > 0)
+
+        def with_inside(on_surface: Array) -> Array:
+            return np.asarray(topology.spread_inwards(on_surface[:, None])[:, 0] > 0.2)
+
+        known = ~with_inside(regions > 0) & self.edges.sight.shows(points)
+        trial = self.sound(self.prior.completed(points, known)[0])
+        trial = self.edges.settled(trial, FITTING_ANGLES, among=regions > 0)
+        gains = self.edges.agreement(trial) - self.edges.agreement(points)
+        better = np.bincount(regions, gains + _TOLERATED_LOSS)[regions] > 0
+        taken = with_inside(better & (regions > 0))
+        return self.sound(np.where(taken[:, None], trial, points)) if taken.any() else points
+
+    def completed(self, points: Array) -> tuple[Array, Array]:
+        """With what is hidden predicted from the finished rest, and its expected errors in mm."""
+        known = self.edges.sight.shows(points)
+        points, errors_mm = self.prior.completed(points, known, errors=True)
+        return (points if known.all() else self.sound(points)), errors_mm

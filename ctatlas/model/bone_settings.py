@@ -1,0 +1,62 @@
+"""The choices for what is made from a bone atlas: instances, solver models and statistics."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ctatlas.model.settings import Settings, choice, number
+
+
+class Law(NamedTuple):
+    """Young's modulus in MPa is `factor * density ** power`, with density in g/cm3."""
+
+    factor: float
+    power: float
+    #: Whether the density is that of the ash, or the apparent one of the wet bone.
+    of_ash: bool
+    source: str
+
+
+LAWS = {
+    "morgan-femur": Law(6850, 1.49, False, "Morgan et al. 2003, femoral neck"),
+    "morgan-spine": Law(4730, 1.56, False, "Morgan et al. 2003, vertebra"),
+    "keller": Law(10500, 2.29, True, "Keller 1994"),
+}
+#: Ash density over apparent density (Schileo et al. 2008).
+ASH_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class ExportSettings(Settings):
+    """How a mesh becomes a finite-element model."""
+
+    format: str = choice("inp", "feb", "vtu", about="of the files in an output folder")
+    order: str = choice("quadratic", "linear", about="elements with ten nodes or with four")
+    law: str = choice(*LAWS, about="the published relation of Young's modulus to density")
+    materials: int = number(200, 1, 2000, "the most materials into which the moduli are binned")
+    poisson: float = number(0.3, 0, 0.49, "Poisson's ratio")
+    least_modulus_mpa: float = number(1.0, 0.001, 1000, "softer bone gets this modulus")
+    most_modulus_mpa: float = number(20_000.0, 1000, 300_000, "stiffer bone gets this modulus")
+    partial_volume: float = number(
+        1.0, 0, 5, "depth in voxels to which the surface's blur is corrected; 0 for not at all"
+    )
+
+
+@dataclass(frozen=True)
+class SampleSettings(Settings):
+    """How instances are drawn from a bone atlas."""
+
+    modes: str = choice("joint", "shape", "density", about="which kind of modes varies")
+    count: int = number(0, 0, 100_000, "random instances to draw; 0 for one at the given weights")
+    seed: int = number(0, 0, 2**31 - 1, "the same seed draws the same population")
+    most_deviations: float = number(3.0, 0.1, 10, "no random weight lies further from the mean")
+    spacing_mm: float = number(1.5, 0.1, 10, "voxel size of the synthetic CT")
+
+
+@dataclass(frozen=True)
+class StatsSettings(Settings):
+    """How effects in a cohort are tested."""
+
+    permutations: int = number(1999, 19, 100_000, "random relabellings of the subjects")
+    alpha: float = number(0.05, 0.0001, 0.5, "the chance of any false finding in one map")
