@@ -27,17 +27,24 @@ from .imaging.resample import resample as resample
 from .jobs.progress import Progress as Progress
 from .model.errors import InputError as InputError
 from .model.grid import Grid as Grid
+from .model.mesh import Landmarks as Landmarks
+from .model.settings import PARK_2003 as PARK_2003
 from .model.settings import BoneSettings as BoneSettings
 from .model.settings import OrganSettings as OrganSettings
 from .model.transform import Transform as Transform
+from .model.verdict import Verdict as Verdict
 from .model.volume import Volume as Volume
 from .organs.build import build_organ_atlas as build_organ_atlas
+from .organs.edges import edge_widths as edge_widths
+from .organs.growth import add_subjects as add_subjects
 from .organs.segment import probability_percent as probability_percent
 from .organs.segment import segment as segment
+from .organs.sharing import shareable as shareable
+from .organs.steering import Steering as Steering
 from .registration.fields import invert as invert
 from .registration.fields import unmap_points as unmap_points
+from .registration.pair import control_points as control_points
 from .registration.pair import register as register
-from .registration.pair import register_files as register_files
 from .studies.bone_batch import Extras as Extras
 from .studies.bone_batch import fit_files as fit_files
 from .studies.bone_batch import write_fit as write_fit
@@ -48,10 +55,16 @@ from .studies.bone_validation import validate_bones as validate_bones
 from .studies.demo import run_demo as run_demo
 from .studies.organ_batch import segment_files as segment_files
 from .studies.organ_batch import write_segmentation as write_segmentation
+from .studies.organ_files import add_files as add_files
 from .studies.organ_files import build_files as build_files
-from .studies.organ_files import validate_files as validate_files
+from .studies.organ_files import export_file as export_file
 from .studies.organ_report import write_report as write_report
+from .studies.organ_studies import reproduce_files as reproduce_files
+from .studies.organ_studies import validate_files as validate_files
 from .studies.organ_validation import cross_validate as cross_validate
+from .studies.pair_files import register_files as register_files
+from .studies.park_experiments import run_experiments as run_experiments
+from .studies.park_report import write_experiments as write_experiments
 from .studies.phantom import make_phantom as make_phantom
 
 __version__: str

@@ -11,7 +11,8 @@ from ctatlas.model.cohort import Cohort, Outline, Subject
 from ctatlas.model.grid import affine_matrix
 from ctatlas.model.volume import SOFT_TISSUE_HU
 from ctatlas.organs.members import read_candidates
-from ctatlas.organs.template import build_template, choose_reference, probability_map
+from ctatlas.organs.steering import Frame, choose_reference
+from ctatlas.organs.template import build_template, probability_map
 
 SETTINGS = ctatlas.OrganSettings(spacing_mm=SPACING_MM)
 QUICK = replace(SETTINGS, template_iterations=1, classifier="tissue")
@@ -49,7 +50,8 @@ def three_sizes(tmp_path):
 
 @pytest.mark.parametrize("start", [0, 2])
 def test_the_template_has_the_mean_size_whichever_member_starts_it(three_sizes, start):
-    template, placed = build_template(three_sizes, three_sizes[start], SETTINGS, SILENT)
+    frame = Frame(three_sizes[start].key, ctatlas.Landmarks((), np.zeros((0, 3))), {})
+    template, placed = build_template(three_sizes, frame, SETTINGS, SILENT)
     liver = probability_map(placed, "liver", template.grid)
     volume_ml = liver.array.sum() * liver.grid.voxel_ml
     assert volume_ml == pytest.approx(three_sizes[1].volume_ml("liver"), rel=0.04)
@@ -114,11 +116,16 @@ def test_the_number_of_threads_does_not_change_the_file(tmp_path, monkeypatch):
             {"labels": moved(phantom(3).labels, affine_matrix(np.eye(3), 900))},
             "odd-labels.*outside",
         ),
+        ({"scan": phantom(3).labels}, "odd.nrrd.*Hounsfield"),
         ({"seed": 1}, "odd.nrrd is a copy of"),
     ],
 )
-def test_a_faulty_subject_is_refused_by_name(tmp_path, fault, cause):
+def test_a_faulty_subject_is_refused_by_name_or_left_out(tmp_path, fault, cause):
     odd = subject(tmp_path, **{"seed": 3, "names": KIDNEYS, "name": "odd"} | fault)
     cohort = Cohort.merged([subject(tmp_path, 1, KIDNEYS), subject(tmp_path, 2, KIDNEYS), odd])
     with pytest.raises(ctatlas.InputError, match=cause):
         ctatlas.build_organ_atlas(cohort, QUICK)
+    left_out = {}
+    atlas = ctatlas.build_organ_atlas(cohort, QUICK, leave_out=left_out.__setitem__)
+    assert [subject.name for subject in left_out] == ["odd"]
+    assert [member.key for member in atlas.members] == ["m001", "m002"]

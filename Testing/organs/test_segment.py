@@ -31,7 +31,7 @@ def test_measurements_describe_the_labels(segmentation):
         inside = segmentation.labels.array == found.structure.value
         assert found.volume_ml == pytest.approx(inside.sum() * 4 * 4 * 6 / 1000)
         assert found.mean_hu == pytest.approx(phantom(0).scan.array[inside].mean())
-        assert not (found.cut and found.structure.name in LARGE)
+        assert found.verdict.state == "good" or found.structure.name not in LARGE
 
 
 def test_probabilities_agree_with_the_labels(segmentation):
@@ -68,9 +68,10 @@ def test_a_short_scan_reports_what_is_cut_and_what_is_missing(atlas):
     truth = phantom(0).labels
     start = np.nonzero(np.isin(truth.array, [2, 3]))[0].max() + 2
     result = ctatlas.segment(atlas, slab(phantom(0).scan, start, 76))
-    notes = {found.structure.name: found.note for found in result.measurements}
-    assert notes["liver"] == "cut by the field of view"
-    assert notes["right kidney"] == notes["left kidney"] == "not found"
+    found = {one.structure.name: one for one in result.measurements}
+    assert "field of view cuts" in found["liver"].verdict.reason
+    for kidney in (found["right kidney"], found["left kidney"]):
+        assert (kidney.volume_ml, kidney.verdict.state) == (0, "cut")
     assert dice(result.labels.array == 1, slab(truth, start, 76).array == 1) > 0.92
 
 

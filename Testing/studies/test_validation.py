@@ -10,7 +10,8 @@ import ctatlas
 from ctatlas import Grid, Volume
 from ctatlas.model.grid import affine_matrix
 from ctatlas.model.structure import Structure
-from ctatlas.studies.organ_validation import Case, Validation, split_folds
+from ctatlas.studies.folds import split_folds
+from ctatlas.studies.organ_validation import Case, Validation
 from ctatlas.studies.overlay import overlay_png
 from ctatlas.studies.phantom import STRUCTURES
 from ctatlas.studies.scores import Score, mean_score, score
@@ -48,11 +49,13 @@ def test_every_scan_is_scored_once_and_never_by_its_own_atlas(count, folds, size
 def test_the_report_stands_alone_and_names_stay_text(tmp_path):
     name = "<b>$\\x$"
     scores = {Structure(name, 1): Score(0.912, 1, np.nan, 0.001, 0.1, 10, 11)}
-    case = Case("=<script>", 1, 3, scores, b"")
+    case = Case(
+        "=<script>", 1, 3, scores, {Structure(name, 1): ctatlas.Verdict("review", '"><b>')}, b""
+    )
     ctatlas.write_report(Validation("About", ctatlas.OrganSettings(), (case,)), tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<script" not in page
-    assert name not in page
+    assert "<b>" not in page.replace("<b>=", "")
     assert "&lt;b&gt;$" in page
     assert "0.912" in page
     assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 2
@@ -78,3 +81,12 @@ def test_phantoms_repeat_by_seed_and_differ_between_seeds():
     assert counts.shape == (4, len(STRUCTURES))
     assert (counts.min(axis=0) > 0).all()
     assert (np.ptp(counts, axis=0) > 0.02 * counts.mean(axis=0)).all()
+
+
+def test_flags_are_counted_against_each_structures_median():
+    liver, states = Structure("liver", 1), ("good", "review", "cut", "good", "absent")
+    cases = [
+        Case("", 1, 3, {liver: Score(dice, 1, 1, 0, 0, 1, 1)}, {liver: ctatlas.Verdict(state)}, b"")
+        for dice, state in zip((0.95, 0.9, 0.9, 0.7, 0), states, strict=True)
+    ]
+    assert Validation("", ctatlas.OrganSettings(), tuple(cases)).flag_counts() == (1, 2, 1, 3)

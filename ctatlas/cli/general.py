@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,22 @@ import ctatlas
 from ctatlas.cli.display import progress_bar
 from ctatlas.cli.options import SCAN, add_command, add_output
 from ctatlas.cli.summaries import print_atlas, print_validation
-from ctatlas.model.settings import REGISTRATION_METHODS
+from ctatlas.model.settings import DEFAULTS, REGISTRATION_METHODS
 
 
 def demo(arguments: Namespace) -> None:
     """Build both kinds of atlas from simulated scans, use them on another and write reports."""
     with progress_bar(quiet=arguments.quiet) as progress:
-        organs, bones = ctatlas.run_demo(arguments.output, progress=progress)
-    print_validation(organs, arguments.output)
-    scores = (f"{name} {score.dice:.3f}" for name, score in bones.items())
-    print(f"Dice of the bone meshes in the same phantom: {', '.join(scores)}")
-    print(f"Report: {arguments.output / 'bones' / 'report.html'}")
+        settings = replace(DEFAULTS, spacing_mm=arguments.spacing_mm)
+        organs, bones = ctatlas.run_demo(
+            arguments.output, arguments.subjects, settings, progress, only=arguments.only
+        )
+    if organs:
+        print_validation(organs, arguments.output)
+    if bones:
+        scores = (f"{name} {score.dice:.3f}" for name, score in bones.items())
+        print(f"Dice of the bone meshes in an unseen phantom: {', '.join(scores)}")
+        print(f"Report: {arguments.output / 'bones' / 'report.html'}")
 
 
 def info(arguments: Namespace) -> None:
@@ -32,15 +38,35 @@ def register(arguments: Namespace) -> None:
     """Register one scan to another."""
     with progress_bar(quiet=arguments.quiet) as progress:
         ctatlas.register_files(
-            arguments.fixed, arguments.moving, arguments.output, arguments.method, progress
+            arguments.fixed,
+            arguments.moving,
+            arguments.output,
+            arguments.method,
+            progress,
+            labels=arguments.labels,
+            fixed_points=arguments.fixed_points,
+            moving_points=arguments.moving_points,
+            points_out=arguments.points_out,
         )
 
 
 def add_commands(group: Any) -> None:
-    add_command(group, demo).add_argument("output", metavar="OUT", type=Path)
+    command = add_command(group, demo)
+    option = command.add_argument
+    option("output", metavar="OUT", type=Path)
+    option("--only", choices=("phantoms", "organs", "bones"), help="stop there, or make one atlas")
+    option(
+        "--subjects", metavar="N", type=int, default=6, help="phantoms to build from (default: 6)"
+    )
+    option("--spacing-mm", metavar="N", type=float, default=DEFAULTS.spacing_mm, help="of voxels")
     add_command(group, info).add_argument("atlas", metavar="ATLAS")
     command = add_command(group, register)
     command.add_argument("fixed", metavar="FIXED", help=SCAN)
     command.add_argument("moving", metavar="MOVING", help=SCAN)
     add_output(command, "T.h5", "an ITK transform from fixed points to moving points")
     command.add_argument("--method", choices=REGISTRATION_METHODS, default=REGISTRATION_METHODS[0])
+    option = command.add_argument
+    option("--labels", metavar="LABELS", help="the fixed scan's organs, for the spline to match")
+    option("--fixed-points", metavar="P.mrk.json", help="control points; four starting ones first")
+    option("--moving-points", metavar="P.mrk.json", help="the first four or all, to start from")
+    option("--points-out", metavar="P.mrk.json", help="also write the moving points as found")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Collection
-from dataclasses import fields
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import Field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,17 +40,37 @@ def add_structures(command: ArgumentParser) -> None:
     )
 
 
+def _add_setting(group: Any, setting: Field[Any], default: object, shown: str) -> None:
+    group.add_argument(
+        "--" + setting.name.replace("_", "-"),
+        type=type(setting.default),
+        default=default,
+        choices=setting.metadata.get("choices"),
+        metavar=None if "choices" in setting.metadata else "N",
+        help=f"{setting.metadata['about']} ({shown})",
+    )
+
+
 def add_settings(command: ArgumentParser, kind: type[Settings], only: Collection[str] = ()) -> None:
     group = command.add_argument_group("method")
     for setting in (field for field in fields(kind) if not only or field.name in only):
-        group.add_argument(
-            "--" + setting.name.replace("_", "-"),
-            type=type(setting.default),
-            default=setting.default,
-            choices=setting.metadata.get("choices"),
-            metavar=None if "choices" in setting.metadata else "N",
-            help=f"{setting.metadata['about']} (default: {setting.default})",
-        )
+        _add_setting(group, setting, setting.default, f"default: {setting.default}")
+
+
+def add_changes(command: ArgumentParser, presets: Mapping[str, Settings]) -> None:
+    """Options that override a preset, and are None unless they are given."""
+    group = command.add_argument_group("method")
+    for setting in fields(next(iter(presets.values()))):
+        values = {
+            getattr(preset, setting.name): name for name, preset in reversed([*presets.items()])
+        }
+        shown = "; ".join(sorted(f"{name}: {value}" for value, name in values.items()))
+        _add_setting(group, setting, None, shown)
+
+
+def changed_settings(arguments: Namespace, preset: Kind) -> Kind:
+    given = {field.name: getattr(arguments, field.name) for field in fields(preset)}
+    return replace(preset, **{name: value for name, value in given.items() if value is not None})
 
 
 def settings_from(arguments: Namespace, kind: type[Kind]) -> Kind:

@@ -6,23 +6,52 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import ctatlas
-from ctatlas.cli import options
+from ctatlas.cli import options, summaries
 from ctatlas.cli.display import progress_bar
-from ctatlas.cli.summaries import print_atlas, print_measurements, print_outcomes, print_validation
-from ctatlas.model.settings import OrganSettings
+from ctatlas.model.settings import ORGAN_METHODS, PARK_2003, OrganSettings
 
 
-def build(arguments: Namespace) -> None:
+def _settings(arguments: Namespace) -> OrganSettings:
+    return options.changed_settings(arguments, ORGAN_METHODS[arguments.method])
+
+
+def build(arguments: Namespace) -> int:
     """Build an atlas from one or more labelled scans."""
     with progress_bar(quiet=arguments.quiet) as progress:
-        ctatlas.build_files(
+        built = ctatlas.build_files(
             arguments.cohorts,
             arguments.output,
-            options.settings_from(arguments, OrganSettings),
+            _settings(arguments),
             structures=arguments.structures,
+            reference=arguments.reference,
+            control_points=arguments.control_points,
+            points=arguments.points,
+            points_out=arguments.points_out,
             progress=progress,
         )
-    print_atlas(arguments.output)
+    summaries.print_atlas(arguments.output)
+    return summaries.print_left_out(built.left_out)
+
+
+def add(arguments: Namespace) -> int:
+    """Take more labelled scans into an atlas, without redoing the others."""
+    with progress_bar(quiet=arguments.quiet) as progress:
+        built = ctatlas.add_files(
+            arguments.atlas,
+            arguments.cohorts,
+            arguments.output,
+            retrain=arguments.retrain,
+            progress=progress,
+        )
+    summaries.print_atlas(arguments.output or arguments.atlas)
+    return summaries.print_left_out(built.left_out)
+
+
+def export(arguments: Namespace) -> None:
+    """Write an atlas for sharing, which holds only averages over its subjects."""
+    with progress_bar(quiet=arguments.quiet) as progress:
+        ctatlas.export_file(arguments.atlas, arguments.output, progress)
+    summaries.print_atlas(arguments.output)
 
 
 def segment(arguments: Namespace) -> int:
@@ -34,55 +63,125 @@ def segment(arguments: Namespace) -> int:
             arguments.output,
             ending=f".{arguments.format}",
             probabilities=arguments.probabilities,
+            points=arguments.points,
+            points_out=arguments.points_out,
+            transform_out=arguments.transform_out,
             progress=progress,
         )
-    return print_outcomes(outcomes, print_measurements)
+    status = summaries.print_outcomes(outcomes, summaries.print_measurements)
+    if len(outcomes) > 1:
+        print(f"Scans to check first: {arguments.output / 'review.html'}")
+    return status
 
 
-def validate(arguments: Namespace) -> None:
+def validate(arguments: Namespace) -> int:
     """Cross-validate on a labelled cohort and write a report."""
     with progress_bar(quiet=arguments.quiet) as progress:
-        validation = ctatlas.validate_files(
+        validation, left_out = ctatlas.validate_files(
             arguments.cohorts,
             arguments.output,
-            options.settings_from(arguments, OrganSettings),
+            _settings(arguments),
             structures=arguments.structures,
             folds=arguments.folds,
             atlas_size=arguments.atlas_size,
             progress=progress,
         )
-    print_validation(validation, arguments.output)
+    summaries.print_validation(validation, arguments.output)
+    return summaries.print_left_out(left_out)
+
+
+def reproduce(arguments: Namespace) -> int:
+    """Make the tables and plots of Park et al. 2003 for a cohort, beside the default method's."""
+    with progress_bar(quiet=arguments.quiet) as progress:
+        found, left_out = ctatlas.reproduce_files(
+            arguments.cohorts,
+            arguments.output,
+            options.changed_settings(arguments, PARK_2003),
+            structures=arguments.structures,
+            folds=arguments.folds,
+            sample=arguments.sample,
+            progress=progress,
+        )
+    summaries.print_experiments(found, arguments.output)
+    return summaries.print_left_out(left_out)
 
 
 def _add_cohorts(command: ArgumentParser) -> None:
     about = "a Decathlon, nnU-Net or TotalSegmentator folder, or a CSV table"
     command.add_argument("cohorts", metavar="COHORT", nargs="+", help=about)
-    options.add_structures(command)
-    options.add_settings(command, OrganSettings)
 
 
-def add_commands(group: Any) -> None:
-    command = options.add_command(group, build)
-    options.add_output(command, "ATLAS", "the atlas file to write")
+def _add_method(command: ArgumentParser) -> None:
+    about = "a preset of the settings below, which they override"
+    command.add_argument("--method", choices=ORGAN_METHODS, default="default", help=about)
+    options.add_changes(command, ORGAN_METHODS)
+
+
+def _add_study(group: Any, run: Any) -> ArgumentParser:
+    command = options.add_command(group, run)
     _add_cohorts(command)
+    options.add_output(command, "DIR", "the folder for the tables and the report")
+    options.add_structures(command)
+    command.add_argument("--folds", metavar="N", type=int, default=4, help="(default: 4)")
+    return command
 
-    command = options.add_command(group, segment)
-    options.add_atlas_and_scans(command)
-    options.add_output(
-        command, "OUT", "a folder; for one scan also a .nii.gz, .seg.nrrd or .mha file"
+
+def _add_build(group: Any) -> None:
+    command = options.add_command(group, build)
+    option = command.add_argument
+    _add_cohorts(command)
+    options.add_output(command, "ATLAS", "the atlas file to write")
+    options.add_structures(command)
+    option("--reference", metavar="SUBJECT", default="", help="(default: the most typical)")
+    option(
+        "--control-points", metavar="P.mrk.json", help="in the reference; four starting ones first"
     )
-    command.add_argument(
+    option("--points", metavar="DIR", help="markups to start from, named like their subjects")
+    option("--points-out", metavar="DIR", help="write each subject's control points there")
+    _add_method(command)
+
+
+def _add_segment(group: Any) -> None:
+    command = options.add_command(group, segment)
+    option = command.add_argument
+    options.add_atlas_and_scans(command)
+    options.add_output(command, "OUT", "a folder; for one scan also a file in any of the formats")
+    option(
         "--format",
         choices=("nii.gz", "seg.nrrd", "nrrd", "mha"),
         default="nii.gz",
         help="of the labels written into a folder (default: nii.gz)",
     )
-    command.add_argument("--probabilities", action="store_true", help="also write probability maps")
+    option("--probabilities", action="store_true", help="also write probability maps")
+    option("--points", metavar="P.mrk.json", help="markups to start from, or a folder of them")
+    option("--points-out", metavar="P.mrk.json", help="also write the control points as found")
+    option("--transform-out", metavar="T.h5", help="also write scan points to template points")
 
-    command = options.add_command(group, validate)
-    options.add_output(command, "DIR", "the folder for the tables and the report")
-    command.add_argument("--folds", metavar="N", type=int, default=4, help="(default: 4)")
+
+def add_commands(group: Any) -> None:
+    _add_build(group)
+    _add_segment(group)
+
+    command = options.add_command(group, add)
+    command.add_argument("atlas", metavar="ATLAS")
+    _add_cohorts(command)
+    command.add_argument(
+        "-o", "--output", metavar="ATLAS", help="(default: change the atlas itself)"
+    )
+    command.add_argument("--retrain", action="store_true", help="also learn the correction again")
+
+    command = options.add_command(group, export)
+    command.add_argument("atlas", metavar="ATLAS")
+    options.add_output(command, "SHARED", "the atlas file to write")
+
+    command = _add_study(group, validate)
     command.add_argument(
         "--atlas-size", metavar="N", type=int, help="build each fold's atlas from only N subjects"
     )
-    _add_cohorts(command)
+    _add_method(command)
+
+    command = _add_study(group, reproduce)
+    command.add_argument(
+        "--sample", metavar="SUBJECT", default="", help="for Table II and Figure 3"
+    )
+    options.add_changes(command, {"park2003": PARK_2003})

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ctatlas
+from ctatlas.cli.bone_summaries import print_bone_atlas
 from ctatlas.cli.display import print_table
 
 if TYPE_CHECKING:
-    from ctatlas.files.bone_atlas import BoneSummary
     from ctatlas.files.organ_atlas import OrganSummary
+    from ctatlas.model.cohort import Subject
     from ctatlas.model.segmentation import Measurement
     from ctatlas.studies.batches import Outcome
-    from ctatlas.studies.bone_batch import MeshFacts
     from ctatlas.studies.organ_validation import Validation
+    from ctatlas.studies.park_experiments import Experiments
 
 
 def _print_organ_atlas(summary: OrganSummary) -> None:
-    print(f"Members: {summary.members} (reference {summary.reference_key})")
     print(f"Hounsfield units: {summary.hu[0]:g} to {summary.hu[1]:g}")
     rows = [
         (
@@ -33,32 +33,21 @@ def _print_organ_atlas(summary: OrganSummary) -> None:
             f"{min(ml):.1f} to {max(ml):.1f}",
         )
         for s, ml in summary.volumes_ml.items()
+        if ml
     ]
-    print_table(("structure", "label", "members", "mean ml", "range ml"), rows)
-    if not summary.simulated:
+    if summary.holds_images:
+        print(f"Members: {summary.members} (reference {summary.reference_key})")
+        print_table(("structure", "label", "members", "mean ml", "range ml"), rows)
+    else:
+        print("Structures:", ", ".join(f"{s.name} ({s.value})" for s in summary.volumes_ml))
+    from ctatlas.model.control_points import STARTING  # noqa: PLC0415 - keeps `--help` quick
+
+    names = summary.control_points.names
+    print(f"Control points: {len(names)}, starting with {', '.join(names[:STARTING])}")
+    if not summary.holds_images:
+        print("It is for sharing: it holds only averages, and no patient's own image or labels.")
+    elif not summary.simulated:
         print("It holds its members' images, cropped to the region. Guard it as you do the scans.")
-
-
-def _print_bone_atlas(summary: BoneSummary) -> None:
-    print("Bones:", ", ".join(f"{s.name} ({s.value})" for s in summary.structures))
-    density = "with density" if summary.has_density else "without density: every scan was clipped"
-    print(f"Mesh: {summary.vertices} vertices and {summary.elements} elements, {density}")
-    print(
-        f"Members: {summary.members}; held out: {summary.held_out}; failed: {len(summary.failures)}"
-    )
-    sizes = (f"{d / math.sqrt(summary.vertices):.2f}" for d in summary.mode_deviations_mm[:5])
-    print(
-        f"Modes: {len(summary.mode_deviations_mm)}; mm at a vertex for one SD: {', '.join(sizes)}"
-    )
-    print("Landmarks:", ", ".join(summary.landmarks) or "none")
-    rows = [
-        (str(n), f"{change.mean_mm:.3f}", f"{change.modes_mm:.3f}", f"{change.overlap:.3f}")
-        for n, change in enumerate(summary.changes, 1)
-    ]
-    if rows:
-        print_table(("iteration", "mean moved mm", "modes moved mm", "overlap"), rows)
-    if not summary.simulated:
-        print("It holds each subject's bones and their mean image. Guard it as you do the scans.")
 
 
 def print_atlas(path: str | Path) -> None:
@@ -69,7 +58,7 @@ def print_atlas(path: str | Path) -> None:
     print(f"{path}: {kind} atlas, format {summary.format_version}")
     print("Settings:", ", ".join(f"{k} {v}" for k, v in asdict(summary.settings).items()))
     if isinstance(summary, BoneSummary):
-        _print_bone_atlas(summary)
+        print_bone_atlas(summary)
     else:
         _print_organ_atlas(summary)
     if summary.simulated:
@@ -83,23 +72,45 @@ def print_validation(validation: Validation, folder: Path) -> None:
     ]
     print(validation.description)
     print_table(("structure", "Dice", "surface mm", "HD95 mm"), rows)
+    print(
+        "Flagged: {} of {} poor results, and {} of the other {}.".format(*validation.flag_counts())
+    )
+    print(f"Report: {folder / 'report.html'}")
+
+
+def print_experiments(found: Experiments, folder: Path) -> None:
+    from ctatlas.studies.park_report import rate_table  # noqa: PLC0415
+
+    places, widths = found.edges["spline"], found.edges.values()
+    rows = [(p, *(f"{of.get(p, math.nan):.1f}" for of in widths)) for p in places]
+    print_table(("edge width, mm", *found.edges), rows)
+    for variant, rates in rate_table(found.trials).items():
+        rows = [(name, f"{fp:.5f}", f"{fn:.3f}") for name, (fp, fn) in rates.items()]
+        print()
+        print_table((variant, "false positive", "false negative"), rows)
     print(f"Report: {folder / 'report.html'}")
 
 
 def print_measurements(measurements: Sequence[Measurement]) -> None:
     rows = [
-        (m.structure.name, f"{m.volume_ml:.1f}", f"{m.mean_hu:.0f}" if m.volume_ml else "", m.note)
+        (
+            m.structure.name,
+            f"{m.volume_ml:.1f}",
+            f"{m.mean_hu:.0f}" * bool(m.volume_ml),
+            m.verdict.state,
+        )
         for m in measurements
     ]
-    print_table(("structure", "ml", "mean HU", ""), rows)
+    print_table(("structure", "ml", "mean HU", "verdict"), rows)
+    for found in (m for m in measurements if m.verdict.reason):
+        print(f"{found.structure.name}: {found.verdict.reason}.")
 
 
-def print_mesh(facts: MeshFacts) -> None:
-    angle = f"smallest dihedral angle {facts.least_angle_degrees:.1f} degrees"
-    print(f"{facts.vertices} vertices, {facts.elements} elements, {angle}")
-    print_table(("bone", "ml"), [(name, f"{ml:.1f}") for name, ml in facts.volumes_ml.items()])
-    for note in facts.notes:
-        print(note)
+def print_left_out(left_out: Mapping[Subject, str]) -> int:
+    """Returns the exit status."""
+    for subject, reason in left_out.items():
+        print(f"ctatlas: {subject.name} was left out. {reason}", file=sys.stderr)
+    return int(bool(left_out))
 
 
 def print_outcomes(outcomes: Sequence[Outcome[Any]], print_result: Callable[[Any], None]) -> int:

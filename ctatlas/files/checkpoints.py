@@ -98,7 +98,7 @@ class Checkpoints:
         packed = pickle.dumps((fingerprint(still and still()), result))
         with replacing(path) as scratch:
             scratch.write_bytes(hashlib.sha256(packed).digest() + packed)
-        return result  # type: ignore[no-any-return]
+        return result
 
     def clear(self) -> None:
         if self.folder:

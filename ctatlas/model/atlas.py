@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ctatlas.model.grid import Array
+from ctatlas.model.mesh import Landmarks
 from ctatlas.model.settings import OrganSettings
 from ctatlas.model.structure import Structure
 from ctatlas.model.transform import Transform
@@ -32,6 +33,23 @@ class Member:
         return int(self.masks[name].array.sum()) / WHOLE * self.image.grid.voxel_ml
 
 
+@dataclass(frozen=True)
+class Signs:
+    """What the result for one structure shows of its own quality, with no truth to compare with."""
+
+    #: The Dice that the classifier's own probabilities predict.
+    certainty: float
+    #: The Dice between the result and its prior.
+    accord: float
+    volume_ml: float
+    #: The volume as a share of that which the atlas expected in this scan.
+    fill: float
+    #: The standard deviation inside the result.
+    spread_hu: float
+    #: The share of the expected place that holds fat or gas.
+    fat: float
+
+
 @dataclass(frozen=True, eq=False)
 class OrganAtlas:
     """A mean template, a probability map for each structure, and what the segmenter needs."""
@@ -43,9 +61,14 @@ class OrganAtlas:
     template: Volume
     #: By structure name, float32 on a crop of the template's grid.
     probabilities: Mapping[str, Volume]
+    #: Empty in an atlas for sharing.
     members: tuple[Member, ...]
     reference_key: str
+    #: In the template's frame. The first four are the starting points.
+    control_points: Landmarks
     #: The learned correction, if any: each layer as [inputs + 1, outputs], with the bias last.
     corrector: tuple[Array, ...] = ()
+    #: By structure name, the usual signs when a member is segmented by the others.
+    norms: Mapping[str, Signs] = field(default_factory=dict)
     #: Whether the members are phantoms, so that it must not be used on a patient.
     simulated: bool = False

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ctatlas.model.mesh import Landmarks
 from ctatlas.model.structure import Structure
+from ctatlas.model.transform import Transform
+from ctatlas.model.verdict import Verdict
 from ctatlas.model.volume import Volume
 
 
@@ -17,14 +20,7 @@ class Measurement:
     volume_ml: float
     #: NaN for a structure that was not found.
     mean_hu: float
-    #: Whether it reaches the edge of the scan, so that its true volume may be larger.
-    cut: bool
-
-    @property
-    def note(self) -> str:
-        if not self.volume_ml:
-            return "not found"
-        return "cut by the field of view" if self.cut else ""
+    verdict: Verdict
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +30,12 @@ class Segmentation:
     #: Each structure's `value`, and 0 elsewhere, on exactly the scan's grid.
     labels: Volume
     measurements: tuple[Measurement, ...]
-    #: By structure name, at the atlas's voxel size and cropped. Missing if it is not in view.
+    #: By structure name, in the atlas's voxels, cropped. Missing if it is absent or not in view.
     log_odds: Mapping[str, Volume]
+    #: From the atlas's template to the scan.
+    from_template: Transform
+    #: The atlas's, as they were found in the scan.
+    control_points: Landmarks
 
     @property
     def structures(self) -> tuple[Structure, ...]:

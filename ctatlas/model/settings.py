@@ -7,7 +7,7 @@ from typing import Any
 
 from ctatlas.model.errors import InputError
 
-REGISTRATION_METHODS = ("dense", "affine")
+REGISTRATION_METHODS = ("dense", "tps", "affine")
 
 
 def number(default: float, low: float, high: float, about: str) -> Any:
@@ -40,10 +40,19 @@ class OrganSettings(Settings):
     template_iterations: int = number(
         3, 0, 10, "rounds of averaging the template; with 0 the reference scan is the template"
     )
+    registration: str = choice(
+        *REGISTRATION_METHODS,
+        about="of the template: block matching, Park's spline, or his four-point affine",
+    )
+    mask_margin_mm: float = number(
+        10.0, 0, 50, "how much around each structure the spline registration compares"
+    )
+    space: str = choice("scan", "atlas", about="where voxels are classified")
     prior: str = choice(
         "members",
         "population",
-        about="register the atlas's members to each scan, or only its probability maps",
+        "none",
+        about="register the atlas's members to each scan, only its probability maps, or neither",
     )
     voters: int = number(11, 1, 50, "the most members that vote on one structure")
     classifier: str = choice(
@@ -56,6 +65,11 @@ class OrganSettings(Settings):
     icm_tolerance: float = number(
         0.005, 0, 1, "smoothing stops when a smaller share of the labelled voxels changes"
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prior == "none" and self.classifier == "learned":
+            raise InputError("The learned correction needs a prior. Use the tissue classifier.")
 
 
 @dataclass(frozen=True)
@@ -83,4 +97,13 @@ class BoneSettings(Settings):
 
 
 DEFAULTS = OrganSettings()
+#: Park, Bland and Meyer, IEEE Trans. Med. Imaging 22, 2003, as for their Table III.
+PARK_2003 = OrganSettings(
+    template_iterations=0,
+    registration="tps",
+    space="atlas",
+    prior="population",
+    classifier="tissue",
+)
+ORGAN_METHODS = {"default": DEFAULTS, "park2003": PARK_2003}
 BONE_DEFAULTS = BoneSettings()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,21 +22,51 @@ _NEVER = 1e-12
 _MOST_ITERATIONS = 20
 
 
-def _tissue_odds(image: Volume, priors: Mapping[str, Prior], threshold: float) -> list[Volume]:
-    """Each structure's log odds against "none of the above", from prior and intensity."""
-    windows = [window_of(prior.probability, image.grid) for prior in priors.values()]
-    none = np.ones(image.grid.shape, np.float32)
-    for prior, window in zip(priors.values(), windows, strict=True):
-        none[window] -= prior.probability.array
-    hu_range = float(image.array.min()), float(image.array.max())
-    rest = Histogram.fitted(image.array[none >= threshold], *hu_range)
-    odds = []
-    for prior, window in zip(priors.values(), windows, strict=True):
-        hu, probability = image.array[window], prior.probability.array
-        tissue = Gaussian.fitted(hu[core(probability, threshold)])
-        expected = np.log(np.maximum(probability, _NEVER) / np.maximum(none[window], _NEVER))
-        seen = tissue.log_density(hu) - rest.log_density(hu)
-        odds.append(Volume(expected + seen, prior.probability.grid))
+@dataclass(frozen=True, eq=False)
+class TissueModels:
+    """The Hounsfield units of each structure in one scan, and of "none of the above"."""
+
+    structures: dict[str, Gaussian]
+    rest: Histogram
+
+
+def _none_of_the_above(grid: Grid, priors: Mapping[str, Prior]) -> Array:
+    none = np.ones(grid.shape, np.float32)
+    for prior in priors.values():
+        none[window_of(prior.probability, grid)] -= prior.probability.array
+    return none
+
+
+def tissue_models(image: Volume, priors: Mapping[str, Prior], threshold: float) -> TissueModels:
+    """Each is trained where its prior reaches the threshold (IV-C)."""
+    cores = {
+        name: image.array[window_of(p.probability, image.grid)][
+            core(p.probability.array, threshold)
+        ]
+        for name, p in priors.items()
+    }
+    rest = image.array[_none_of_the_above(image.grid, priors) >= threshold]
+    return TissueModels(
+        {name: Gaussian.fitted(hu) for name, hu in cores.items()},
+        Histogram.fitted(rest, float(image.array.min()), float(image.array.max())),
+    )
+
+
+def _first_odds(
+    image: Volume, priors: Mapping[str, Prior], settings: OrganSettings
+) -> list[Volume]:
+    """Each structure's log odds against "none of the above", before neighbours have a say."""
+    models, odds = tissue_models(image, priors, settings.core_probability), []
+    none = _none_of_the_above(image.grid, priors)
+    for name, prior in priors.items():
+        grid = image.grid if settings.prior == "none" else prior.probability.grid
+        window = image.grid.window_around(grid.corners_lps())
+        hu = image.array[window]
+        seen = models.structures[name].log_density(hu) - models.rest.log_density(hu)
+        if settings.prior != "none":
+            expected = np.maximum(prior.probability.array, _NEVER)
+            seen += np.log(expected / np.maximum(none[window], _NEVER))
+        odds.append(Volume(seen, grid))
     return odds
 
 
@@ -85,10 +116,12 @@ def iterated_conditional_modes(
 def classify(
     image: Volume, priors: Mapping[str, Prior], settings: OrganSettings
 ) -> dict[str, Volume]:
-    """Each structure's log odds against "none of the above", on the grid of its prior."""
+    """Each structure's log odds against "none of the above", on the grid of any prior."""
     if not priors:
         return {}
-    image = image.around(corners_of(prior.probability for prior in priors.values()))
-    odds = _tissue_odds(image, priors, settings.core_probability)
+    if settings.classifier == "learned":
+        # Park's histogram is of the whole scan. A start for the correction needs only this box.
+        image = image.around(corners_of(prior.probability for prior in priors.values()))
+    odds = _first_odds(image, priors, settings)
     settled = iterated_conditional_modes(odds, image.grid, settings.beta, settings.icm_tolerance)
     return dict(zip(priors, settled, strict=True))

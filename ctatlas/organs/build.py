@@ -3,20 +3,78 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints, fingerprint
 from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.jobs.threads import thread_map
-from ctatlas.model.atlas import OrganAtlas
+from ctatlas.model.atlas import Member, OrganAtlas
 from ctatlas.model.cohort import Cohort
 from ctatlas.model.settings import DEFAULTS, OrganSettings
 from ctatlas.model.structure import Structure
-from ctatlas.model.volume import common_range
-from ctatlas.organs.checks import check_labels
-from ctatlas.organs.members import Candidate, read_candidates
-from ctatlas.organs.template import build_template, choose_reference, probability_map
-from ctatlas.organs.training import train_corrector
+from ctatlas.model.volume import HuRange, Volume, common_range
+from ctatlas.organs.checks import label_faults
+from ctatlas.organs.members import Candidate, LeaveOut, read_candidates, refuse, without_faulty
+from ctatlas.organs.placing import final_registration
+from ctatlas.organs.steering import UNSTEERED, Frame, Steering, choose_frame
+from ctatlas.organs.template import build_template, probability_maps
+from ctatlas.organs.training import trained
+from ctatlas.registration.pyramid import Pyramid
+
+
+def _finally_placed(
+    atlas: OrganAtlas, frame: Frame, checkpoints: Checkpoints, progress: Progress
+) -> OrganAtlas:
+    """The atlas with the registration that its settings ask for, in place of the dense one."""
+    if atlas.settings.registration == "dense":
+        return atlas
+    register, before = final_registration(atlas, Pyramid(atlas.template)), fingerprint(atlas)
+
+    def placed(member: Member) -> Member:
+        if member.image is atlas.template:
+            return member
+        scan, guide = Pyramid.of_body(member.image), frame.guides.get(member.key)
+        transform = checkpoints.kept(
+            lambda: register(scan, member.from_template, guide), before, member.key, guide
+        )
+        return replace(member, from_template=transform)
+
+    return replace(atlas, members=tuple(progress.map(placed, atlas.members, "Fitting splines")))
+
+
+@dataclass(frozen=True, eq=False)
+class Registered:
+    """A template, and the members that passed the checks with their transforms from it."""
+
+    template: Volume
+    members: tuple[Member, ...]
+    frame: Frame
+    hu: HuRange
+
+
+@serial_algebra()
+def registered(
+    candidates: Sequence[Candidate],
+    settings: OrganSettings,
+    progress: Progress,
+    steering: Steering = UNSTEERED,
+    leave_out: LeaveOut | None = refuse,
+    checkpoints: Checkpoints = NO_CHECKPOINTS,
+) -> Registered:
+    """Make the template, again if a subject's labels contradict the rest and it is left out.
+
+    With None for `leave_out` the labels are not checked.
+    """
+    choosing, averaging = progress.split(1, 6)
+    hu = common_range(*(candidate.hu for candidate in candidates))
+    clipped = [candidate.clipped(hu) for candidate in candidates]
+    frame = choose_frame(clipped, steering, choosing)
+    members = [candidate.member for candidate in clipped]
+    template, members = build_template(members, frame, settings, averaging, checkpoints)
+    if leave_out and (faults := label_faults([c.subject for c in candidates], members)):
+        sound = without_faulty(candidates, faults, leave_out)
+        return registered(sound, settings, progress, steering, leave_out, checkpoints)
+    return Registered(template, tuple(members), frame, hu)
 
 
 @serial_algebra()
@@ -25,28 +83,39 @@ def assemble(
     structures: Sequence[Structure],
     settings: OrganSettings,
     progress: Progress,
+    steering: Steering = UNSTEERED,
+    leave_out: LeaveOut | None = refuse,
+    checkpoints: Checkpoints = NO_CHECKPOINTS,
 ) -> OrganAtlas:
     """The atlas of subjects that have been read. Structures that none of them has are left out."""
-    learns = settings.classifier == "learned"
-    choosing, averaging, training = progress.split(1, 6, 40 if learns else 0)
-    hu = common_range(*(candidate.hu for candidate in candidates))
-    members = [
-        c.member if c.hu == hu else replace(c.member, image=c.member.image.clipped(hu))
-        for c in candidates
-    ]
-    reference = choose_reference(members, choosing)
-    template, members = build_template(members, reference, settings, averaging)
-    check_labels([candidate.subject for candidate in candidates], members)
+    splines, learns = settings.registration != "dense", settings.classifier == "learned"
+    registering, fitting, training = progress.split(7, 8 * splines, 40 if learns else 4)
+    found = registered(candidates, settings, registering, steering, leave_out, checkpoints)
+    members, frame = found.members, found.frame
     present = tuple(s for s in structures if any(s.name in member.masks for member in members))
-    maps = thread_map(lambda s: (s.name, probability_map(members, s.name, template.grid)), present)
-    atlas = OrganAtlas(settings, present, hu, template, dict(maps), tuple(members), reference.key)
-    return replace(atlas, corrector=train_corrector(atlas, training)) if learns else atlas
+    points = frame.points_in_template(members)
+    atlas = OrganAtlas(settings, present, found.hu, found.template, {}, members, frame.key, points)
+    atlas = _finally_placed(atlas, frame, checkpoints, fitting)
+    atlas = replace(atlas, probabilities=probability_maps(atlas.members, atlas.template.grid))
+    return trained(atlas, training, checkpoints)
 
 
 def build_organ_atlas(
-    cohort: Cohort, settings: OrganSettings = DEFAULTS, progress: Progress = SILENT
+    cohort: Cohort,
+    settings: OrganSettings = DEFAULTS,
+    progress: Progress = SILENT,
+    *,
+    steering: Steering = UNSTEERED,
+    leave_out: LeaveOut = refuse,
+    checkpoints: Checkpoints = NO_CHECKPOINTS,
 ) -> OrganAtlas:
-    """Build an atlas from one or more labelled scans."""
+    """Build an atlas from one or more labelled scans.
+
+    A subject that cannot be used stops the build, unless there is a `leave_out(subject, reason)`
+    to tell instead.
+    """
     reading, assembling = progress.split(1, 25)
-    candidates = read_candidates(cohort, settings.spacing_mm, reading)
-    return assemble(candidates, cohort.structures, settings, assembling)
+    candidates = read_candidates(cohort, settings.spacing_mm, reading, leave_out)
+    return assemble(
+        candidates, cohort.structures, settings, assembling, steering, leave_out, checkpoints
+    )

@@ -9,10 +9,11 @@ from scipy import ndimage
 
 from ctatlas.imaging.filters import blur
 from ctatlas.imaging.masks import pasted, window_of
-from ctatlas.jobs.progress import Progress
+from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.atlas import OrganAtlas
 from ctatlas.model.grid import Array
 from ctatlas.model.volume import Volume
+from ctatlas.organs.bayes import classify
 from ctatlas.organs.features import Evidence, voxel_features
 from ctatlas.organs.network import predict
 from ctatlas.organs.prior import Prior
@@ -83,3 +84,13 @@ def correct(
     return dict(
         zip(largest_first, progress.map(corrected, largest_first, "Classifying"), strict=True)
     )
+
+
+def decide(
+    atlas: OrganAtlas, image: Volume, priors: Mapping[str, Prior], progress: Progress = SILENT
+) -> dict[str, Volume]:
+    """Each structure's final log odds: Park's classifier, and the correction if there is one."""
+    log_odds = classify(image, priors, atlas.settings)
+    if atlas.corrector:
+        log_odds = correct(atlas, image, priors, log_odds, progress)
+    return {name: odds.clipped((-SURE, SURE)) for name, odds in log_odds.items()}

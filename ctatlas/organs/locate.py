@@ -10,16 +10,18 @@ from ctatlas.imaging.body import body
 from ctatlas.imaging.masks import points_in
 from ctatlas.imaging.resample import map_points
 from ctatlas.model.atlas import OrganAtlas
+from ctatlas.model.control_points import Guide
 from ctatlas.model.errors import InputError
+from ctatlas.model.mesh import Landmarks
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import HuRange, Volume, common_range, hu_range
 from ctatlas.organs.members import region
-from ctatlas.organs.template import register_template
+from ctatlas.organs.placing import final_registration, register_template
+from ctatlas.registration.guided import pose
 from ctatlas.registration.pyramid import Pyramid
 from ctatlas.registration.similarity import similarity
-from ctatlas.registration.start import find_start
 
-#: The template correlates at 0.65 or more with scans of its region, and below this with others.
+#: A mean template correlates at 0.65 or more with scans of its region, and below this with others.
 _LEAST_CORRELATION = 0.57
 #: Phantoms match each other far better than they match a patient.
 _LEAST_PHANTOM_CORRELATION = 0.78
@@ -32,6 +34,7 @@ _NOT_A_PHANTOM = (
     "The atlas was built from the demo's phantoms and cannot segment a real scan. Build one from "
     "a few labelled scans with `ctatlas organs build`; the README shows three quick ways."
 )
+_OR_THE_POINTS = " Check the points too: each must lie where its name says."
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,20 +47,22 @@ class Target:
     hu: HuRange
 
 
-def locate(atlas: OrganAtlas, scan: Volume) -> Target:
+def locate(atlas: OrganAtlas, scan: Volume, points: Landmarks | None = None) -> Target:
     """Register the template to the scan, and crop the scan to where the structures can be."""
+    guide = Guide.between(atlas.control_points, points) if points else None
     hu = common_range(atlas.hu, hu_range(scan))
     image = body(scan, atlas.settings.spacing_mm, hu)
     template, whole = Pyramid(atlas.template.clipped(hu)), Pyramid.of_body(image)
-    start = find_start(template, whole).transform
+    start = pose(template, whole, guide)
     expected = np.concatenate([points_in(p) for p in atlas.probabilities.values()])
     placed = map_points(start, expected)
     in_view = placed[image.grid.contains(placed)]
     if len(in_view):
         kept = region(image, in_view)
         part = Pyramid.of_body(kept)
-        transform = register_template(template, part, start)
+        dense = register_template(template, part, start, guide)
         least = _LEAST_PHANTOM_CORRELATION if atlas.simulated else _LEAST_CORRELATION
-        if similarity(template, part, transform, 6).correlation >= least:
-            return Target(kept, transform, hu)
-    raise InputError(_NOT_A_PHANTOM if atlas.simulated else OTHER_REGION)
+        if similarity(template, part, dense, 6).correlation >= least:
+            return Target(kept, final_registration(atlas, template)(part, dense, guide), hu)
+    refusal = _NOT_A_PHANTOM if atlas.simulated else OTHER_REGION
+    raise InputError(refusal + _OR_THE_POINTS * bool(points))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ctatlas.files.checkpoints import fingerprint
 from ctatlas.files.labels import read_masks
 from ctatlas.files.scans import read_scan
 from ctatlas.imaging.body import body
@@ -33,6 +34,34 @@ class Candidate:
     subject: Subject
     member: Member
     hu: HuRange
+
+    def clipped(self, hu: HuRange) -> Candidate:
+        if hu == self.hu:
+            return self
+        return Candidate(
+            self.subject, replace(self.member, image=self.member.image.clipped(hu)), hu
+        )
+
+
+#: Is told of each subject that cannot be used, and why.
+LeaveOut = Callable[[Subject, str], None]
+
+
+def refuse(_subject: Subject, reason: str) -> None:
+    """The `LeaveOut` that stops the work."""
+    raise InputError(reason)
+
+
+def without_faulty(
+    candidates: Sequence[Candidate], faults: Mapping[Subject, str], leave_out: LeaveOut
+) -> list[Candidate]:
+    """The candidates that have no fault, of which there must be one."""
+    sound = [candidate for candidate in candidates if candidate.subject not in faults]
+    if faults and not sound:
+        raise InputError("\n".join(faults.values()))
+    for subject, fault in faults.items():
+        leave_out(subject, fault)
+    return sound
 
 
 def region(image: Volume, structures_lps: Array) -> Volume:
@@ -64,30 +93,34 @@ def _read_candidate(subject: Subject, key: str, spacing_mm: float) -> Candidate 
     return Candidate(subject, Member(key, stored_image, masks), hu)
 
 
-def read_candidates(cohort: Cohort, spacing_mm: float, progress: Progress) -> list[Candidate]:
+def read_candidates(
+    cohort: Cohort, spacing_mm: float, progress: Progress, leave_out: LeaveOut = refuse
+) -> list[Candidate]:
     """Read every subject in which at least one structure is labelled."""
-    read = progress.map(
-        lambda n: _read_candidate(cohort.subjects[n], member_key(n), spacing_mm),
-        range(len(cohort.subjects)),
-        "Reading scans",
-    )
-    candidates = list(filter(None, read))
+
+    def attempt(n: int) -> Candidate | str | None:
+        try:
+            return _read_candidate(cohort.subjects[n], member_key(n), spacing_mm)
+        except InputError as error:
+            return str(error)
+
+    attempts = progress.map(attempt, range(len(cohort.subjects)), "Reading scans")
+    read = dict(zip(cohort.subjects, attempts, strict=True))
+    faults = {subject: fault for subject, fault in read.items() if isinstance(fault, str)}
+    candidates = [candidate for candidate in attempts if isinstance(candidate, Candidate)]
+    seen: dict[str, Subject] = {}
+    for subject, image in ((c.subject, c.member.image) for c in candidates):
+        if (first := seen.setdefault(fingerprint(image.array), subject)) is not subject:
+            faults[subject] = f"{subject.scan} is a copy of {first.scan}. Remove one of the two."
+    candidates = without_faulty(candidates, faults, leave_out)
     if not candidates:
         raise InputError(
             f"{cohort.subjects[0].outlines[0].path} and all other label files are empty for "
             f"{', '.join(s.name for s in cohort.structures)}. Check the label values and names."
         )
-    for subject, candidate in zip(cohort.subjects, read, strict=True):
-        if candidate is None:
-            _LOG.warning("Left out %s: none of the structures is labelled in it.", subject.name)
+    for subject in (subject for subject, candidate in read.items() if candidate is None):
+        _LOG.warning("Left out %s: none of the structures is labelled in it.", subject.name)
     for structure in cohort.structures:
         if not any(structure.name in candidate.member.masks for candidate in candidates):
             _LOG.warning("Left out %s: it is empty in every subject.", structure.name)
-    seen: dict[bytes, Subject] = {}
-    for candidate in candidates:
-        digest = hashlib.sha256(candidate.member.image.array.data).digest()
-        if (first := seen.setdefault(digest, candidate.subject)) is not candidate.subject:
-            raise InputError(
-                f"{candidate.subject.scan} is a copy of {first.scan}. Remove one of the two."
-            )
     return candidates

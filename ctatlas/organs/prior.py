@@ -8,16 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctatlas.imaging.filters import rescale
-from ctatlas.imaging.masks import points_in
-from ctatlas.imaging.resample import map_points, resample
 from ctatlas.jobs.progress import Progress
 from ctatlas.jobs.threads import thread_map
 from ctatlas.model.atlas import WHOLE, OrganAtlas
 from ctatlas.model.grid import Array
 from ctatlas.model.volume import Volume
+from ctatlas.organs.atlas_space import carried_to
 from ctatlas.organs.locate import Target
-from ctatlas.organs.voting import MARGIN_MM, Ballot, collect_ballots
-from ctatlas.registration.fields import invert
+from ctatlas.organs.voting import Ballot, collect_ballots
 
 #: Keeps the ratio of two small unlikenesses from deciding a vote.
 _UNLIKENESS_FLOOR = 10.0
@@ -64,19 +62,14 @@ def from_members(atlas: OrganAtlas, target: Target, progress: Progress) -> dict[
 
 def from_population(atlas: OrganAtlas, target: Target, progress: Progress) -> dict[str, Prior]:
     """Carry the atlas's probability maps to the scan, as Park does."""
-    grid, priors = target.image.grid, {}
-    to_template = invert(target.from_template, grid.rescaled(6))
-    maps = atlas.probabilities
-    for name, probability in progress.over(maps.items(), len(maps), "Placing the atlas"):
-        points = map_points(target.from_template, points_in(probability))
-        if grid.contains(points).any():
-            box = grid.cropped(grid.window_around(points, MARGIN_MM))
-            carried = resample(probability, box, to_template, outside=0)
-            priors[name] = Prior(carried, carried.array)
-    return priors
+    progress.report(0, "Placing the atlas")
+    maps = carried_to(target, atlas.probabilities)
+    return {name: Prior(probability, probability.array) for name, probability in maps.items()}
 
 
 PRIORS: dict[str, Callable[[OrganAtlas, Target, Progress], dict[str, Prior]]] = {
     "members": from_members,
     "population": from_population,
+    # Even without a prior, the maps say where to train the tissue models.
+    "none": from_population,
 }

@@ -8,66 +8,91 @@ import numpy as np
 
 from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.imaging.masks import regridded, window_of, winners
+from ctatlas.imaging.resample import map_points
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.atlas import OrganAtlas
 from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Grid
+from ctatlas.model.mesh import Landmarks
 from ctatlas.model.segmentation import Measurement, Segmentation
 from ctatlas.model.structure import Structure
 from ctatlas.model.volume import Volume
-from ctatlas.organs.bayes import classify
-from ctatlas.organs.correction import SURE, correct
-from ctatlas.organs.locate import OTHER_REGION, locate
+from ctatlas.organs.atlas_space import carried_to, in_atlas_space
+from ctatlas.organs.correction import SURE, decide
+from ctatlas.organs.locate import OTHER_REGION, Target, locate
 from ctatlas.organs.network import sigmoid
 from ctatlas.organs.prior import PRIORS
+from ctatlas.organs.signs import read_signs
+from ctatlas.organs.verdicts import OUT_OF_VIEW, is_absent, is_cut, judge
 
 
 @serial_algebra()
-def segment(atlas: OrganAtlas, scan: Volume, progress: Progress = SILENT) -> Segmentation:
-    """Label the atlas's structures in `scan`, on the scan's own grid."""
-    locating, expecting, classifying, finishing = progress.split(2, 10, 3, 1)
+def segment(
+    atlas: OrganAtlas, scan: Volume, progress: Progress = SILENT, *, points: Landmarks | None = None
+) -> Segmentation:
+    """Label the atlas's structures in `scan`, on the scan's own grid, and judge each.
+
+    `points` in the scan, the atlas's four starting points or all its control points, take the
+    place of the automatic start.
+    """
+    locating, labelling = progress.split(2, 14)
     locating.report(0, "Finding the region")
-    target = locate(atlas, scan)
-    priors = PRIORS[atlas.settings.prior](atlas, target, expecting)
-    log_odds = classify(target.image, priors, atlas.settings)
-    if atlas.corrector:
-        log_odds = correct(atlas, target.image, priors, log_odds, classifying)
-    log_odds = {name: odds.clipped((-SURE, SURE)) for name, odds in log_odds.items()}
-    result = _on_grid(scan, atlas.structures, log_odds)
+    result = segment_located(atlas, scan, locate(atlas, scan, points), labelling)
     if not any(found.volume_ml for found in result.measurements):
         raise InputError(OTHER_REGION)
-    finishing.report(1, "Measuring")
     return result
 
 
-def _on_grid(
-    scan: Volume, structures: tuple[Structure, ...], log_odds: Mapping[str, Volume]
+def segment_located(
+    atlas: OrganAtlas, scan: Volume, target: Target, progress: Progress
 ) -> Segmentation:
-    """Interpolate the odds, not the labels, so that edges are finer than the atlas's voxels."""
+    """The steps of `segment` after `locate`."""
+    expecting, classifying, finishing = progress.split(10, 3, 1)
+    view = in_atlas_space(atlas, target) if atlas.settings.space == "atlas" else target
+    priors = PRIORS[atlas.settings.prior](atlas, view, expecting)
+    decided = decide(atlas, view.image, priors, classifying)
+    signs = {name: read_signs(view.image, priors[name], decided[name]) for name in priors}
+    # Park's classifier alone keeps whatever it finds, and what looks absent is marked for review.
+    gone = [
+        name for name in priors if atlas.corrector and is_absent(signs[name], atlas.norms[name])
+    ]
+    kept = {name: odds for name, odds in decided.items() if name not in gone}
+    log_odds = kept if view is target else carried_to(target, kept, -SURE)
+    labels, masks = _on_grid(scan.grid, atlas.structures, log_odds)
+
+    def measured(structure: Structure) -> Measurement:
+        name, mask = structure.name, masks.get(structure.value)
+        if name not in priors:
+            return Measurement(structure, 0.0, np.nan, OUT_OF_VIEW)
+        cut, odds = bool(mask and is_cut(mask, scan)), mask and kept[name]
+        verdict = judge(signs[name], atlas.norms[name], odds, view.image, cut=cut)
+        if not mask:
+            return Measurement(structure, 0.0, np.nan, verdict)
+        hu = scan.array[window_of(mask, scan.grid)][mask.array]
+        return Measurement(structure, hu.size * scan.grid.voxel_ml, float(hu.mean()), verdict)
+
+    measurements = tuple(finishing.map(measured, atlas.structures, "Measuring"))
+    controls, transform = atlas.control_points, target.from_template
+    points = Landmarks(controls.names, map_points(transform, controls.points_lps))
+    return Segmentation(labels, measurements, log_odds, transform, points)
+
+
+def _on_grid(
+    grid: Grid, structures: tuple[Structure, ...], log_odds: Mapping[str, Volume]
+) -> tuple[Volume, dict[int, Volume]]:
+    """The label map, and by value each structure that it has as a mask on a crop.
+
+    The odds are interpolated, not the labels, so that edges are finer than the atlas's voxels.
+    """
     fine = {}
     for structure in structures:
         odds = log_odds.get(structure.name)
-        if odds and (found := Volume(odds.array > 0, odds.grid).trimmed(2)):
-            fine[structure.value] = regridded(odds.around(found.grid.corners_lps()), scan.grid)
+        if odds and (found := Volume(odds.array > 0, odds.grid).trimmed(3)):
+            fine[structure.value] = regridded(odds.around(found.grid.corners_lps()), grid)
     placed = {value: odds for value, odds in fine.items() if odds}
-    labels = Volume(winners(placed, scan.grid), scan.grid)
-    measurements = (_measured(s, scan, labels, placed.get(s.value)) for s in structures)
-    return Segmentation(labels, tuple(measurements), log_odds)
-
-
-def _measured(
-    structure: Structure, scan: Volume, labels: Volume, box: Volume | None
-) -> Measurement:
-    window = window_of(box, scan.grid) if box else (slice(0, 0),) * 3
-    inside = labels.array[window] == structure.value
-    hu = scan.array[window][inside]
-    if not hu.size:
-        return Measurement(structure, 0.0, float("nan"), cut=False)
-    cut = any(
-        (part.start == 0 and inside.take(0, axis).any())
-        or (part.stop == scan.grid.shape[axis] and inside.take(-1, axis).any())
-        for axis, part in enumerate(window)
-    )
-    return Measurement(structure, hu.size * scan.grid.voxel_ml, float(hu.mean()), cut)
+    labels = winners(placed, grid)
+    masks = {v: Volume(labels[window_of(box, grid)] == v, box.grid) for v, box in placed.items()}
+    return Volume(labels, grid), {value: mask for value, mask in masks.items() if mask.array.any()}
 
 
 def probability_percent(segmentation: Segmentation, name: str) -> Volume:

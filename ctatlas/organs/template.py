@@ -4,63 +4,70 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
+from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints, fingerprint
 from ctatlas.imaging.body import unblanked
 from ctatlas.imaging.masks import points_in
 from ctatlas.imaging.resample import field_of_view, map_points, resample
 from ctatlas.jobs.progress import Progress
+from ctatlas.jobs.threads import thread_map
 from ctatlas.model.atlas import WHOLE, Member
+from ctatlas.model.control_points import Guide
 from ctatlas.model.grid import Array, Grid, affine_matrix, nearest_rotation
 from ctatlas.model.settings import OrganSettings
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
-from ctatlas.registration.affine import register_affine
-from ctatlas.registration.dense import COARSE_ROUNDS, register_dense
+from ctatlas.organs.placing import register_template
+from ctatlas.organs.steering import Frame
 from ctatlas.registration.fields import compose, invert, through_points, unfolded, unmap_points
+from ctatlas.registration.guided import pose
 from ctatlas.registration.pyramid import Pyramid
-from ctatlas.registration.rounds import Round
-from ctatlas.registration.start import find_start
 
-_ROUNDS = (*COARSE_ROUNDS, Round(4, 1))
-
-#: The reference is chosen among, and judged against, this many members at most.
-_PANEL = 7
 _FIELD_SPACING_MM = 8.0
 
 
-def _spread(members: Sequence[Member]) -> list[Member]:
-    picks = np.linspace(0, len(members) - 1, min(_PANEL, len(members))).round()
-    return [members[int(pick)] for pick in picks]
+def _by_labels(reference: Member, member: Member) -> list[Transform]:
+    """The shift between the structures that both have, which a search can miss in a small scan."""
+    shifts = [
+        mask.grid.centre_lps - reference.masks[name].grid.centre_lps
+        for name, mask in member.masks.items()
+        if name in reference.masks
+    ]
+    return [Transform(affine_matrix(np.eye(3), np.median(shifts, axis=0)))] if shifts else []
 
 
-def choose_reference(members: Sequence[Member], progress: Progress) -> Member:
-    """The member that the others match best, among those that span most of the region."""
-    lengths = np.array([unblanked(member.image).grid.extent_mm[2] for member in members])
-    long = [m for m, mm in zip(members, lengths, strict=True) if mm >= 0.9 * np.median(lengths)]
-    choices, judges = _spread(long), _spread(members)
-    pyramids = {member.key: Pyramid.of_body(member.image) for member in choices + judges}
+def _registered(
+    template: Volume,
+    members: Sequence[Member],
+    frame: Frame,
+    checkpoints: Checkpoints,
+    progress: Progress,
+) -> list[Member]:
+    """The members with their transforms from the template, starting from any that they have."""
+    pyramid, digest = Pyramid.of_body(template), fingerprint(template)
+    reference = frame.reference(members)
 
-    def likeness(choice: Member) -> float:
-        others = (pyramids[judge.key] for judge in judges if judge is not choice)
-        return float(np.mean([find_start(pyramids[choice.key], other).score for other in others]))
+    def transform(member: Member, guide: Guide | None) -> Transform:
+        scan, earlier = Pyramid.of_body(member.image), member.from_template
+        start = (
+            earlier
+            if earlier.displacement
+            else pose(pyramid, scan, guide, *_by_labels(reference, member))
+        )
+        return register_template(pyramid, scan, start, guide)
 
-    if len(choices) == 1:
-        return choices[0]
-    return choices[int(np.argmax(progress.map(likeness, choices, "Choosing a reference")))]
+    def placed(member: Member) -> Member:
+        if member.image is template:
+            return member
+        guide = frame.guide(member, members)
+        found = checkpoints.kept(
+            lambda: transform(member, guide), digest, member, guide, reference.masks
+        )
+        return replace(member, from_template=found)
 
-
-def register_template(template: Pyramid, scan: Pyramid, start: Transform) -> Transform:
-    """From the template to a scan. Members and new scans are both placed by this."""
-    return register_dense(template, scan, register_affine(template, scan, start), _ROUNDS)
-
-
-def _registered(template: Pyramid, member: Member, *, placed: bool) -> Member:
-    scan = Pyramid.of_body(member.image)
-    start = member.from_template if placed else find_start(template, scan).transform
-    return replace(member, from_template=register_template(template, scan, start))
+    return progress.map(placed, members, "Making the template")
 
 
 def _unbiased(members: Sequence[Member], grid: Grid) -> list[Member]:
@@ -99,43 +106,53 @@ def _template_grid(members: Sequence[Member], reference: Member, spacing_mm: flo
     return Grid.spanning(np.concatenate([around, region]), spacing_mm)
 
 
-def _mean_image(members: Sequence[Member], grid: Grid) -> Volume:
-    """The mean of the members that reach each voxel; where none does, of their nearest edges."""
-    total, weights = np.zeros(grid.shape), np.zeros(grid.shape)
+def mean_image(members: Sequence[Member], grid: Grid, fewest: int = 1) -> Volume:
+    """The mean of the members that reach each voxel.
+
+    Where fewer than `fewest` do, it is the mean of all, with the others' nearest edges.
+    """
+    seen_total, total, count = np.zeros((3, *grid.shape))
     for member in members:
         image = unblanked(member.image)
-        weight = field_of_view(image.grid, grid, member.from_template) + 1e-3
-        total += weight * resample(image, grid, member.from_template).array
-        weights += weight
-    return Volume(np.rint(total / weights).astype(np.int16), grid)
+        seen = field_of_view(image.grid, grid, member.from_template)
+        warped = resample(image, grid, member.from_template).array
+        seen_total += seen * warped
+        total += warped
+        count += seen
+    mean = np.where(count >= fewest, seen_total / np.maximum(count, 1), total / len(members))
+    return Volume(np.rint(mean).astype(np.int16), grid)
+
+
+def averaged(
+    members: Sequence[Member], reference_key: str, spacing_mm: float
+) -> tuple[Volume, list[Member]]:
+    """The mean of registered members in their mean shape, and their transforms from it."""
+    index = [member.key for member in members].index(reference_key)
+    moved = _unbiased(members, _template_grid(members, members[index], 1.5 * spacing_mm))
+    return mean_image(moved, _template_grid(moved, moved[index], 1.5 * spacing_mm)), moved
 
 
 def build_template(
-    members: Sequence[Member], reference: Member, settings: OrganSettings, progress: Progress
+    members: Sequence[Member],
+    frame: Frame,
+    settings: OrganSettings,
+    progress: Progress,
+    checkpoints: Checkpoints = NO_CHECKPOINTS,
 ) -> tuple[Volume, list[Member]]:
     """The template, and the members with their transforms from it."""
-    first, *later = progress.split(1.5, *[1] * max(settings.template_iterations - 1, 0))
-    to_reference = partial(_registered, Pyramid.of_body(reference.image), placed=False)
-    placed = first.map(to_reference, members, "Making the template")
-    if settings.template_iterations == 0:
-        return reference.image, placed
-    index, spacing_mm = members.index(reference), 1.5 * settings.spacing_mm
-
-    def averaged(registered: list[Member]) -> tuple[Volume, list[Member]]:
-        moved = _unbiased(registered, _template_grid(registered, registered[index], spacing_mm))
-        return _mean_image(moved, _template_grid(moved, moved[index], spacing_mm)), moved
-
-    template, placed = averaged(placed)
-    for stage in later:
-        again = partial(_registered, Pyramid(template), placed=True)
-        template, placed = averaged(stage.map(again, placed, "Making the template"))
+    template, placed = frame.reference(members).image, list(members)
+    for stage in progress.split(1.5, *[1] * max(settings.template_iterations - 1, 0)):
+        placed = _registered(template, placed, frame, checkpoints, stage)
+        if settings.template_iterations:
+            template, placed = averaged(placed, frame.key, settings.spacing_mm)
     return template, placed
 
 
-def probability_map(members: Sequence[Member], name: str, grid: Grid) -> Volume:
+def probability_map(members: Sequence[Member], name: str, grid: Grid, fewest: int = 1) -> Volume:
     """Park's atlas: in each voxel, the share of members that have the structure there.
 
-    Only members that are labelled for it, and whose scans reach the voxel, are counted.
+    Only members that are labelled for it, and whose scans reach the voxel, are counted. It is
+    zero where fewer than `fewest` are.
     """
     labelled = [member for member in members if name in member.masks]
     points = np.concatenate([in_template(member, name) for member in labelled])
@@ -145,4 +162,12 @@ def probability_map(members: Sequence[Member], name: str, grid: Grid) -> Volume:
         seen = field_of_view(member.image.grid, crop, member.from_template)
         votes += seen * resample(member.masks[name], crop, member.from_template, outside=0).array
         voters += seen
+    votes[voters < fewest] = 0
     return Volume(np.minimum(votes / (WHOLE * np.maximum(voters, 1)), 1), crop)
+
+
+def probability_maps(members: Sequence[Member], grid: Grid, fewest: int = 1) -> dict[str, Volume]:
+    """Of every structure that a member has. "None of the above" is what they leave."""
+    names = dict.fromkeys(name for member in members for name in member.masks)
+    maps = thread_map(lambda name: probability_map(members, name, grid, fewest), names)
+    return dict(zip(names, maps, strict=True))

@@ -1,31 +1,36 @@
-"""Teaches the correction from the atlas's own members, each segmented by the others."""
+"""Teaches an atlas its correction and its norms from its members, each segmented by the others."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints, fingerprint
 from ctatlas.imaging.filters import blur_vectors
 from ctatlas.imaging.masks import pasted
 from ctatlas.imaging.resample import resample
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.model.atlas import WHOLE, Member, OrganAtlas
+from ctatlas.model.atlas import WHOLE, Member, OrganAtlas, Signs
 from ctatlas.model.grid import Array
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import SOFT_TISSUE_HU, Volume
 from ctatlas.organs.bayes import classify
-from ctatlas.organs.correction import gather_evidence
+from ctatlas.organs.correction import decide, gather_evidence
 from ctatlas.organs.features import voxel_features
 from ctatlas.organs.locate import Target
 from ctatlas.organs.network import train
 from ctatlas.organs.prior import Prior, from_population, fuse
-from ctatlas.organs.template import probability_map
+from ctatlas.organs.signs import read_signs, usual_signs
+from ctatlas.organs.template import probability_maps
 from ctatlas.organs.voting import MARGIN_MM, collect_ballots
 
 #: More members than this for one structure teach little more, and take longer.
 _MOST_PUPILS = 16
+#: Maps from more members than this differ little, and each pupil needs its own.
+_MOST_IN_MAPS = 32
 #: Each member is shown once with each: the most voters, and whether its contrast is altered.
 #: Priors from few voters are poor, which teaches the repair of larger errors.
 _LESSONS = ((None, False), (None, True), (4, False), (2, True))
@@ -82,8 +87,7 @@ def _lessons(
         ballots = collect_ballots(target, others, atlas.settings.voters, SILENT)
         usual = {name: fuse(ballot) for name, ballot in ballots.items()}
     elif others:
-        names = dict.fromkeys(name for other in others for name in other.masks)
-        maps = {name: probability_map(others, name, atlas.template.grid) for name in names}
+        maps = probability_maps(others[:_MOST_IN_MAPS], atlas.template.grid)
         usual = from_population(replace(atlas, probabilities=maps), target, SILENT)
     for voters, altered in _LESSONS:
         priors = usual | {n: _pushed(member, n, random) for n in member.masks if n not in usual}
@@ -96,36 +100,86 @@ def _lessons(
         yield with_other_contrast(image, random) if altered else image, priors
 
 
-def _examples(atlas: OrganAtlas, member: Member, count: int) -> list[tuple[Array, Array]]:
+def _examples(
+    atlas: OrganAtlas,
+    member: Member,
+    lesson: tuple[Volume, dict[str, Prior]],
+    count: int,
+    random: np.random.Generator,
+) -> Iterator[tuple[Array, Array]]:
     """Rows of features and the true share of the structure, mostly from near the prior's edge."""
+    (image, priors), names = lesson, [structure.name for structure in atlas.structures]
+    classified = classify(image, priors, atlas.settings)
+    for name, mask in member.masks.items():
+        evidence = gather_evidence(image, priors, classified, name)
+        doubtful = evidence.doubtful()
+        if not len(doubtful):
+            continue
+        expected = evidence.spread[2].take(doubtful).astype(np.float64)
+        chances = 4 * expected * (1 - expected) + 0.15
+        at = np.sort(random.choice(doubtful, count, p=chances / chances.sum()))
+        identity = np.zeros((count, len(names)), np.float16)
+        identity[:, names.index(name)] = 1
+        truth = pasted(mask, evidence.prior.probability.grid).take(at) / np.float32(WHOLE)
+        yield np.hstack([voxel_features(evidence, at).T, identity]), truth
+
+
+@dataclass(frozen=True, eq=False)
+class _Homework:
+    """What one member leaves: its examples, and its priors from all others as bytes."""
+
+    examples: list[tuple[Array, Array]]
+    priors: dict[str, tuple[Volume, Array]]
+
+
+def _homework(atlas: OrganAtlas, member: Member, count: int) -> _Homework:
     random = np.random.default_rng(atlas.members.index(member))
-    names, examples = [structure.name for structure in atlas.structures], []
-    for image, priors in _lessons(atlas, member, random):
-        classified = classify(image, priors, atlas.settings)
-        for name, mask in member.masks.items():
-            evidence = gather_evidence(image, priors, classified, name)
-            doubtful = evidence.doubtful()
-            if not len(doubtful):
-                continue
-            expected = evidence.spread[2].take(doubtful).astype(np.float64)
-            chances = 4 * expected * (1 - expected) + 0.15
-            at = np.sort(random.choice(doubtful, count, p=chances / chances.sum()))
-            identity = np.zeros((count, len(names)), np.float16)
-            identity[:, names.index(name)] = 1
-            truth = pasted(mask, evidence.prior.probability.grid).take(at) / np.float32(WHOLE)
-            examples.append((np.hstack([voxel_features(evidence, at).T, identity]), truth))
-    return examples
+    lessons = _lessons(atlas, member, random)
+    first = next(lessons)
+    shown = itertools.chain([first], lessons) if count else ()
+    examples = [pair for one in shown for pair in _examples(atlas, member, one, count, random)]
+
+    def packed(shares: Array) -> Array:
+        return np.asarray(np.rint(shares * WHOLE), np.uint8)
+
+    priors = {
+        name: (Volume(packed(p.probability.array), p.probability.grid), packed(p.agreement))
+        for name, p in first[1].items()
+    }
+    return _Homework(examples, priors)
 
 
-def train_corrector(atlas: OrganAtlas, progress: Progress) -> tuple[Array, ...]:
-    """The layers of the network for an atlas that is otherwise complete."""
-    pupils = _pupils(atlas.members)
-    showing, learning = progress.split(2 * len(pupils), 1)
+def _signs(atlas: OrganAtlas, member: Member, homework: _Homework) -> dict[str, Signs]:
+    image = Volume(member.image.array.astype(np.float32), member.image.grid)
+    priors = {
+        name: Prior(Volume(p.array / np.float32(WHOLE), p.grid), votes / np.float32(WHOLE))
+        for name, (p, votes) in homework.priors.items()
+    }
+    decided = decide(atlas, image, priors)
+    return {name: read_signs(image, priors[name], decided[name]) for name in member.masks}
+
+
+def trained(
+    atlas: OrganAtlas, progress: Progress, checkpoints: Checkpoints = NO_CHECKPOINTS
+) -> OrganAtlas:
+    """The atlas with its learned correction, if its settings ask for one, and with its norms."""
+    pupils, learns = _pupils(atlas.members), atlas.settings.classifier == "learned"
+    showing, learning, judging = progress.split(2 * len(pupils), learns, len(pupils) / 4)
     lessons = len(_LESSONS) * sum(len(pupil.masks) for pupil in pupils)
-    count = min(_VOXELS_PER_LESSON, _MOST_VOXELS // lessons)
-    found = showing.map(lambda pupil: _examples(atlas, pupil, count), pupils, "Testing on members")
-    features, truth = map(
-        np.concatenate, zip(*(pair for part in found for pair in part), strict=True)
-    )
-    steps = _STEPS_PER_STRUCTURE * int(np.clip(len(atlas.structures), 2, 30))
-    return train(features, truth, steps, learning)
+    count = min(_VOXELS_PER_LESSON, _MOST_VOXELS // lessons) * learns
+    digest = fingerprint(atlas) if checkpoints.folder else ""
+
+    def shown(pupil: Member) -> tuple[Member, _Homework]:
+        return pupil, checkpoints.kept(lambda: _homework(atlas, pupil, count), digest, pupil.key)
+
+    done = showing.map(shown, pupils, "Testing on members")
+    if learns:
+        pairs = (pair for _, homework in done for pair in homework.examples)
+        features, truth = map(np.concatenate, zip(*pairs, strict=True))
+        steps = _STEPS_PER_STRUCTURE * int(np.clip(len(atlas.structures), 2, 30))
+        atlas = replace(atlas, corrector=train(features, truth, steps, learning))
+    signs = judging.map(lambda pair: _signs(atlas, *pair), done, "Learning what is usual")
+    norms = {
+        s.name: usual_signs([of[s.name] for of in signs if s.name in of]) for s in atlas.structures
+    }
+    return replace(atlas, norms=norms)

@@ -116,12 +116,14 @@ def _best_trial(fixed: Pyramid, moving: Pyramid, guesses: list[Transform]) -> St
     return max(thread_map(trial, guesses), key=lambda start: start.score)
 
 
-def find_start(fixed: Pyramid, moving: Pyramid, tilts: Sequence[Array] = ()) -> Start:
-    """Try the likeliest translations with a quick registration each, and keep the best.
+def find_start(
+    fixed: Pyramid, moving: Pyramid, tilts: Sequence[Array] = (), hints: Sequence[Transform] = ()
+) -> Start:
+    """Try the likeliest translations and any hints with a quick registration, and keep the best.
 
     If none is convincing, the patient may lie otherwise than the header says: try that too.
     """
-    likely = _likely_shifts(fixed, moving, _POSES[0], 4)
+    likely = [*_likely_shifts(fixed, moving, _POSES[0], 4), *hints]
     likely += thread_map(lambda tilt: _likely_shifts(fixed, moving, tilt, 1)[0], tilts)
     upright = _best_trial(fixed, moving, likely)
     if upright.score >= _SURE_SCORE:

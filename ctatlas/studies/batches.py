@@ -50,25 +50,6 @@ def output_paths(scans: Sequence[Path], out: Path, ending: str) -> list[Path]:
     return [out]
 
 
-def run_batch(
-    job: Callable[[Path, Path, Progress], Result],
-    scans: Sequence[Path],
-    outputs: Sequence[Path],
-    progress: Progress,
-) -> list[Outcome[Result]]:
-    """A scan that is refused does not stop the others. If all are, the batch is refused."""
-    outcomes: list[Outcome[Result]] = []
-    for scan, output, part in zip(scans, outputs, progress.split(*[1] * len(scans)), strict=True):
-        try:
-            outcomes.append(Outcome(scan, output, job(scan, output, part)))
-        except InputError as error:
-            message = str(error) if str(scan) in str(error) else f"{scan}: {error}"
-            outcomes.append(Outcome(scan, output, error=message))
-    if all(outcome.error for outcome in outcomes):
-        raise InputError("\n".join(outcome.error for outcome in outcomes))
-    return outcomes
-
-
 def _written(output: Path) -> dict[str, Path]:
     """The output and the files named after it."""
     name = stem(output).partition(".")[0] + "."
@@ -104,7 +85,15 @@ def run_scans(
             lambda: job(path, scan, output, working), *inputs, still=lambda: _written(output)
         )
 
-    outcomes = run_batch(run, scans, outputs, progress)
+    outcomes: list[Outcome[Result]] = []
+    for path, output, part in zip(scans, outputs, progress.split(*[1] * len(scans)), strict=True):
+        try:
+            outcomes.append(Outcome(path, output, run(path, output, part)))
+        except InputError as error:
+            message = str(error) if str(path) in str(error) else f"{path}: {error}"
+            outcomes.append(Outcome(path, output, error=message))
+    if all(outcome.error for outcome in outcomes):
+        raise InputError("\n".join(outcome.error for outcome in outcomes))
     if not any(outcome.error for outcome in outcomes):
         checkpoints.clear()
     return outcomes

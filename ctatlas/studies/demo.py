@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from ctatlas.bones.bootstrap import build_bone_atlas
 from ctatlas.bones.inside import mesh_labels
@@ -17,9 +19,13 @@ from ctatlas.files.cohorts import read_cohort
 from ctatlas.files.images import write_image
 from ctatlas.files.organ_atlas import save_organ_atlas
 from ctatlas.files.scans import read_scan
+from ctatlas.imaging.masks import points_in
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.errors import InputError
+from ctatlas.model.mesh import Landmarks
 from ctatlas.model.settings import DEFAULTS, BoneSettings, OrganSettings
+from ctatlas.model.structure import Structure
+from ctatlas.model.volume import Volume
 from ctatlas.organs.build import build_organ_atlas
 from ctatlas.organs.segment import segment
 from ctatlas.studies.bone_batch import write_fit
@@ -32,6 +38,8 @@ from ctatlas.studies.phantom import BONES, ORGANS, STRUCTURES, make_phantom
 from ctatlas.studies.scores import Score, score
 
 _ATLAS = "phantom.ctatlas"
+_UNSEEN_SCAN = "unseen/imagesTr/phantom_0.nii.gz"
+_FEWEST_SUBJECTS, _MOST_SUBJECTS = 3, 100
 _BONE_SETTINGS = BoneSettings(elements=30_000, iterations=2)
 
 
@@ -69,6 +77,15 @@ def _organ_demo(folder: Path, settings: OrganSettings, progress: Progress) -> Va
     return validation
 
 
+def _tips(masks: Mapping[Structure, Volume]) -> Landmarks:
+    """The highest and the lowest point of each bone."""
+    tips = {}
+    for structure, mask in masks.items():
+        points = points_in(mask)
+        tips[f"{structure.name} top"], tips[f"{structure.name} bottom"] = points[[-1, 0]]
+    return Landmarks(tuple(tips), np.array(list(tips.values())))
+
+
 def _bone_demo(folder: Path, progress: Progress) -> dict[str, Score]:
     """Only the first phantom's labels are used, and the last phantom is held out."""
     building, fitting, validating = progress.split(8, 1, 1)
@@ -76,7 +93,12 @@ def _bone_demo(folder: Path, progress: Progress) -> dict[str, Score]:
     subjects = [BoneSubject(s.name, s.scan, held_out=s is others[-1]) for s in others]
     masks = read_bones(first.outlines[0].path, BONES)
     atlas, history = build_bone_atlas(
-        read_scan(first.scan), masks, subjects, _BONE_SETTINGS, progress=building
+        read_scan(first.scan),
+        masks,
+        subjects,
+        _BONE_SETTINGS,
+        landmarks=_tips(masks),
+        progress=building,
     )
     atlas = replace(atlas, simulated=True)
     save_bone_atlas(atlas, folder / "bones" / _ATLAS, history)
@@ -96,17 +118,24 @@ def run_demo(
     subjects: int = 6,
     settings: OrganSettings = DEFAULTS,
     progress: Progress = SILENT,
-) -> tuple[Validation, dict[str, Score]]:
+    *,
+    only: str | None = None,
+) -> tuple[Validation | None, dict[str, Score]]:
     """Make phantoms, build both atlases, use them on one more phantom and write reports into `out`.
 
-    Returns that phantom's scores for the organs and for the bones.
+    `only` is "organs" or "bones" for one atlas, or "phantoms" for none. Returns the last phantom's
+    scores for the organs and for the bones.
     """
     out = Path(out)
     check_output(out, folder=True)
-    if out.exists() and any(out.iterdir()) and not (out / _ATLAS).exists():
+    if not _FEWEST_SUBJECTS <= subjects <= _MOST_SUBJECTS:
+        raise InputError(f"The demo takes {_FEWEST_SUBJECTS} to {_MOST_SUBJECTS} subjects.")
+    if out.exists() and any(out.iterdir()) and not (out / _UNSEEN_SCAN).exists():
         raise InputError(f"{out} has other files in it. Give the demo a new or empty folder.")
-    making, making_more, organs, bones = progress.split(subjects, 1, 3 * subjects, 3 * subjects)
+    organs, bones = (only in (None, part) for part in ("organs", "bones"))
+    making, more, first, second = progress.split(1, 1 / subjects, 3 * organs, 3 * bones)
     with staged(out) as folder:
         write_phantoms(folder / "cohort", range(1, subjects + 1), settings.spacing_mm, making)
-        write_phantoms(folder / "unseen", [0], settings.spacing_mm, making_more)
-        return _organ_demo(folder, settings, organs), _bone_demo(folder, bones)
+        write_phantoms(folder / "unseen", [0], settings.spacing_mm, more)
+        validation = _organ_demo(folder, settings, first) if organs else None
+        return validation, _bone_demo(folder, second) if bones else {}

@@ -4,31 +4,48 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import astuple
 from pathlib import Path
 
-from ctatlas.files.atomic import check_output, staged
+from ctatlas.files.atomic import check_ending, check_output, staged
+from ctatlas.files.control_points import points_files, read_guiding_points
 from ctatlas.files.images import check_writable, image_ending, stem, write_image
 from ctatlas.files.labels import write_labels
+from ctatlas.files.landmarks import write_landmarks
 from ctatlas.files.organ_atlas import load_organ_atlas
-from ctatlas.files.scans import find_scans, read_scan
+from ctatlas.files.scans import find_scans
 from ctatlas.files.tables import write_table
+from ctatlas.files.transforms import write_transform
 from ctatlas.jobs.progress import SILENT, Progress
+from ctatlas.model.errors import InputError
 from ctatlas.model.segmentation import Measurement, Segmentation
+from ctatlas.model.verdict import Verdict
 from ctatlas.model.volume import Volume
 from ctatlas.organs.segment import probability_percent, segment
-from ctatlas.studies.batches import Outcome, output_paths, run_batch
+from ctatlas.registration.fields import invert
+from ctatlas.studies.batches import Outcome, output_paths, run_scans, scan_names
 from ctatlas.studies.overlay import overlay_png
+from ctatlas.studies.review import FAILED, write_review
+
+Measurements = tuple[Measurement, ...]
+
+_COLUMNS = ("scan", "structure", "label", "volume_ml", "mean_hu", "verdict", "note")
+_TRANSFORM_SPACING_MM = 5.0
 
 
-def _write_volumes(path: Path, outcomes: Iterable[Outcome[tuple[Measurement, ...]]]) -> None:
+def verdicts_of(measurements: Measurements) -> dict[str, Verdict]:
+    return {found.structure.name: found.verdict for found in measurements}
+
+
+def _write_volumes(path: Path, outcomes: Iterable[Outcome[Measurements]]) -> None:
     rows: list[tuple[object, ...]] = []
     for outcome in outcomes:
         name = stem(outcome.output)
         rows += [
-            (name, m.structure.name, m.structure.value, m.volume_ml, m.mean_hu, m.note)
+            (name, *astuple(m.structure), m.volume_ml, m.mean_hu, *astuple(m.verdict))
             for m in outcome.result or ()
-        ] or [(name, "", "", "", "", outcome.error)]
-    write_table(path, ["scan", "structure", "label", "volume_ml", "mean_hu", "note"], rows)
+        ] or [(name, "", "", "", "", FAILED, outcome.error)]
+    write_table(path, _COLUMNS, rows)
 
 
 def write_segmentation(
@@ -48,6 +65,29 @@ def write_segmentation(
             write_image(percent, out / f"{name}.probabilities" / file)
 
 
+def _given_points(points: str | Path | None, scans: Sequence[Path]) -> dict[Path, Path]:
+    if points is None:
+        return {}
+    if len(scans) == 1 and not Path(points).is_dir():
+        return {scans[0]: Path(points)}
+    named = dict(zip(scan_names(scans), scans, strict=True))
+    return {named[name]: path for name, path in points_files(Path(points), list(named)).items()}
+
+
+def _extra_paths(
+    asked: str | Path | None, ending: str, targets: Sequence[Path], out: Path
+) -> dict[Path, Path]:
+    """By output: `asked` itself beside a single file, or in a folder after each scan's name."""
+    if asked is None:
+        return {}
+    check_ending(Path(asked), ending)
+    if targets == [out]:
+        return {out: Path(asked)}
+    if Path(asked).parent != Path():
+        raise InputError(f"{asked} cannot serve a folder of results. Give just a name for it.")
+    return {target: target.with_name(f"{stem(target)}.{asked}") for target in targets}
+
+
 def segment_files(
     atlas: str | Path,
     scans: Sequence[str | Path],
@@ -55,32 +95,50 @@ def segment_files(
     *,
     ending: str = ".nii.gz",
     probabilities: bool = False,
+    points: str | Path | None = None,
+    points_out: str | Path | None = None,
+    transform_out: str | Path | None = None,
     progress: Progress = SILENT,
-) -> list[Outcome[tuple[Measurement, ...]]]:
+) -> list[Outcome[Measurements]]:
     """Segment files, DICOM folders or folders of them with the atlas file.
 
     For one scan `out` may be a file, whose ending picks the format. Otherwise it is a folder for
-    files with `ending`, and a scan that is refused does not stop the others.
+    files with `ending`, a scan that is refused does not stop the others, and a rerun resumes.
+
+    `points` is a markups file to start from, or a folder of them named like the scans.
+    `points_out` gets the control points as they were found, and `transform_out` the transform
+    from scan points to template points. In a folder their names follow each scan's.
     """
     paths, out = find_scans(scans), Path(out)
-    targets = output_paths(paths, out, ending)
+    targets, given = output_paths(paths, out, ending), _given_points(points, paths)
+    found_points = _extra_paths(points_out, ".mrk.json", targets, out)
+    transforms = _extra_paths(transform_out, ".h5", targets, out)
     for target in targets:
         check_writable(target)
-        check_output(target, [*paths, Path(atlas)])
+    for path in (*targets, *found_points.values(), *transforms.values()):
+        check_output(path, [*paths, *given.values(), Path(atlas)])
     progress.report(0, "Reading the atlas")
     loaded = load_organ_atlas(atlas)
 
-    def job(path: Path, target: Path, part: Progress) -> tuple[Measurement, ...]:
-        reading, segmenting, writing = part.split(1, 10, 1)
-        reading.report(0, "Reading the scan")
-        scan = read_scan(path)
+    def job(path: Path, scan: Volume, target: Path, part: Progress) -> Measurements:
+        segmenting, writing = part.split(10, 1)
         check_writable(target, scan.grid)
-        result = segment(loaded, scan, segmenting)
+        start = given.get(path)
+        guiding = read_guiding_points(start, loaded.control_points, scan.grid) if start else None
+        result = segment(loaded, scan, segmenting, points=guiding)
         writing.report(0, "Writing")
         write_segmentation(result, scan, target, probabilities=probabilities)
+        if found_points:
+            write_landmarks(result.control_points, found_points[target])
+        if transforms:
+            grid = scan.grid.upright().rescaled(_TRANSFORM_SPACING_MM)
+            write_transform(invert(result.from_template, grid), scan.grid, transforms[target])
         return result.measurements
 
-    outcomes = run_batch(job, paths, targets, progress)
+    options = probabilities, str(points_out), str(transform_out)
+    starts = {str(scan): path for scan, path in given.items()}
+    outcomes = run_scans(job, paths, targets, (Path(atlas), options, starts), progress)
     if targets != [out]:
         _write_volumes(out / "volumes.csv", outcomes)
+        write_review(out, outcomes, verdicts_of)
     return outcomes

@@ -11,10 +11,12 @@ from matplotlib.figure import Figure
 from ctatlas.files.atomic import staged
 from ctatlas.files.tables import write_table
 from ctatlas.model.structure import Structure
+from ctatlas.model.verdict import REVIEW, Verdict
 from ctatlas.studies.organ_validation import Validation
 from ctatlas.studies.pages import figure_png, render_page
 from ctatlas.studies.scores import Score, mean_score
 
+FILES = ("scores.csv", "summary.csv")
 _COLUMNS = [field.name for field in fields(Score)]
 _PLOTTED = {
     "dice": "Dice",
@@ -62,7 +64,14 @@ def _page(validation: Validation) -> str:
 def write_report(validation: Validation, folder: str | Path) -> None:
     """Write `scores.csv`, `summary.csv` and `report.html` into the folder."""
     each = (
-        (case.subject, case.fold, case.atlas_size, structure.name, *astuple(score))
+        (
+            case.subject,
+            case.fold,
+            case.atlas_size,
+            structure.name,
+            *astuple(score),
+            *astuple(case.verdicts.get(structure, Verdict(REVIEW, case.refusal))),
+        )
         for case in validation.cases
         for structure, score in case.scores.items()
     )
@@ -72,7 +81,9 @@ def write_report(validation: Validation, folder: str | Path) -> None:
     )
     with staged(Path(folder)) as out:
         write_table(
-            out / "scores.csv", ["subject", "fold", "atlas_size", "structure", *_COLUMNS], each
+            out / "scores.csv",
+            ["subject", "fold", "atlas_size", "structure", *_COLUMNS, "verdict", "note"],
+            each,
         )
         write_table(out / "summary.csv", ["structure", "scans", *_COLUMNS], means)
         (out / "report.html").write_text(_page(validation), encoding="utf-8")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ctatlas.files.labels import read_masks
+from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints
 from ctatlas.files.scans import read_scan
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.jobs.threads import thread_map
@@ -17,12 +16,13 @@ from ctatlas.model.errors import InputError
 from ctatlas.model.segmentation import Segmentation
 from ctatlas.model.settings import DEFAULTS, OrganSettings
 from ctatlas.model.structure import Structure
+from ctatlas.model.verdict import ABSENT, REVIEW, Verdict
 from ctatlas.model.volume import Volume
-from ctatlas.organs.build import assemble
-from ctatlas.organs.members import read_candidates
+from ctatlas.organs.members import LeaveOut, refuse
 from ctatlas.organs.segment import segment
+from ctatlas.studies.folds import over_folds, sound_candidates, true_masks
 from ctatlas.studies.overlay import overlay_png
-from ctatlas.studies.scores import Score, mask_on, mean_score, score
+from ctatlas.studies.scores import Score, mean_score, score
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Case:
     atlas_size: int
     #: For the structures that both its labels and the atlas have.
     scores: dict[Structure, Score]
+    verdicts: dict[Structure, Verdict]
     overlay_png: bytes
     #: Why the atlas refused the scan, if it did. It then scores as if nothing were found.
     refusal: str = ""
@@ -54,6 +55,21 @@ class Validation:
     def means(self) -> dict[Structure, Score]:
         return {structure: mean_score(scores) for structure, scores in self.by_structure().items()}
 
+    def flag_counts(self) -> tuple[int, int, int, int]:
+        """How many poor results were flagged, of how many; then the same for the others.
+
+        A result is poor if its Dice is more than 0.15 below its structure's median, and flagged if
+        it is marked for review or absent, or its scan was refused.
+        """
+        medians = {s: np.median([x.dice for x in of]) for s, of in self.by_structure().items()}
+        poor: list[bool] = []
+        others: list[bool] = []
+        for case in self.cases:
+            for s, found in case.scores.items():
+                flagged = bool(case.refusal) or case.verdicts[s].state in (REVIEW, ABSENT)
+                (poor if found.dice < medians[s] - 0.15 else others).append(flagged)
+        return sum(poor), len(poor), sum(others), len(others)
+
 
 def scored_case(
     atlas: OrganAtlas,
@@ -66,15 +82,14 @@ def scored_case(
     refused = isinstance(result, InputError)
     blank = Volume(np.zeros(scan.grid.shape, np.uint8), scan.grid)
     labels = blank if isinstance(result, InputError) else result.labels
-    masks = read_masks(subject.outlines)
-    truth = {
-        structure: mask
-        for structure in atlas.structures
-        if structure.name in masks and (mask := mask_on(masks[structure.name], scan.grid))
-    }
+    truth = true_masks(subject, atlas.structures, scan.grid)
     scores = dict(thread_map(lambda s: (s, score(labels, s.value, truth[s])), truth))
     picture = overlay_png(scan, labels, atlas.structures, list(truth.values()))
-    return Case(subject.name, fold, len(atlas.members), scores, picture, str(result) * refused)
+    found = () if isinstance(result, InputError) else result.measurements
+    verdicts = {m.structure: m.verdict for m in found if m.structure in scores}
+    return Case(
+        subject.name, fold, len(atlas.members), scores, verdicts, picture, str(result) * refused
+    )
 
 
 def _held_out_case(atlas: OrganAtlas, subject: Subject, fold: int, progress: Progress) -> Case:
@@ -86,18 +101,6 @@ def _held_out_case(atlas: OrganAtlas, subject: Subject, fold: int, progress: Pro
     return scored_case(atlas, subject, scan, result, fold)
 
 
-def split_folds(
-    count: int, folds: int, atlas_size: int | None
-) -> Sequence[tuple[list[int], list[int]]]:
-    """For each fold, the subjects to build from and those to score. Each is scored once."""
-    splits = []
-    for fold in range(folds):
-        others = [n for n in range(count) if n % folds != fold]
-        drawn = np.random.default_rng(fold).permutation(others)[:atlas_size]
-        splits.append((sorted(drawn.tolist()), list(range(fold, count, folds))))
-    return splits
-
-
 def cross_validate(
     cohort: Cohort,
     settings: OrganSettings = DEFAULTS,
@@ -105,35 +108,27 @@ def cross_validate(
     folds: int = 4,
     atlas_size: int | None = None,
     progress: Progress = SILENT,
+    leave_out: LeaveOut = refuse,
+    checkpoints: Checkpoints = NO_CHECKPOINTS,
 ) -> Validation:
     """Segment each whole scan with an atlas built without its fold, and score it on its own grid.
 
     `atlas_size` builds each atlas from at most that many of the other subjects, drawn at random.
     """
-    if folds < 2 or (atlas_size is not None and atlas_size < 1):
-        raise InputError("Cross-validation needs at least 2 folds and an atlas size of at least 1.")
-    reading, working = progress.split(1, 25 * folds)
-    candidates = read_candidates(cohort, settings.spacing_mm, reading)
-    if len(candidates) < 2:
-        raise InputError(
-            f"{candidates[0].subject.scan} is the only labelled scan, and cross-validation needs "
-            "two or more. Add another."
-        )
-    splits, cases = split_folds(len(candidates), min(folds, len(candidates)), atlas_size), {}
-    for fold, ((built, scored), part) in enumerate(
-        zip(splits, working.split(*[1] * len(splits)), strict=True), 1
-    ):
-        building, *scoring = part.split(min(len(built), 16), *[1] * len(scored))
-        atlas = assemble([candidates[n] for n in built], cohort.structures, settings, building)
-        for n, step in zip(scored, scoring, strict=True):
-            cases[n] = _held_out_case(atlas, candidates[n].subject, fold, step)
-    if not any(case.scores for case in cases.values()):
+    if atlas_size is not None and atlas_size < 1:
+        raise InputError("Cross-validation needs an atlas size of at least 1.")
+    reading, working = progress.split(3, 25 * max(folds, 1))
+    found = sound_candidates(cohort, settings, folds, reading, leave_out, checkpoints)
+    cases = over_folds(
+        _held_out_case, found, cohort.structures, settings, folds, atlas_size, working, checkpoints
+    )
+    if not any(case.scores for case in cases):
         raise InputError(
             f"{cohort.subjects[0].scan} and the other scans share no labelled structure across "
             "folds, so nothing can be scored. Label the same structures in at least two."
         )
     description = (
-        f"{len(splits)}-fold cross-validation of {len(cases)} scans. "
+        f"{min(folds, len(cases))}-fold cross-validation of {len(cases)} scans. "
         "No scan took part in the atlas that segmented it."
     )
-    return Validation(description, settings, tuple(cases[n] for n in sorted(cases)))
+    return Validation(description, settings, tuple(cases))

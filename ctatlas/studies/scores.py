@@ -65,19 +65,34 @@ def mask_on(mask: Volume, grid: Grid) -> Volume | None:
     return shares and Volume(shares.array >= 0.5, shares.grid).trimmed()
 
 
+def _counts(found: Volume | None, truth: Volume) -> tuple[int, int, int]:
+    """The voxels that are true, that were found, and both."""
+    shared = np.count_nonzero(pasted(found, truth.grid) & truth.array) if found else 0
+    return int(truth.array.sum()), int(found.array.sum()) if found else 0, int(shared)
+
+
+def _rates(true: int, found: int, shared: int, voxels: int) -> tuple[float, float]:
+    return (found - shared) / max(voxels - true, 1), 1 - shared / true
+
+
+def error_rates(labels: Volume, value: int, truth: Volume) -> tuple[float, float]:
+    """Just the false positive and false negative rates of `score`."""
+    found = Volume(labels.array == value, labels.grid).trimmed()
+    return _rates(*_counts(found, truth), labels.array.size)
+
+
 def score(labels: Volume, value: int, truth: Volume) -> Score:
     """Compare one value of a label map with a non-empty mask on a crop of the same grid."""
     found = Volume(labels.array == value, labels.grid).trimmed()
-    true_count = int(truth.array.sum())
-    found_count = np.count_nonzero(found.array) if found else 0
-    shared = np.count_nonzero(pasted(found, truth.grid) & truth.array) if found else 0
+    true_count, found_count, shared = _counts(found, truth)
+    false_positives, false_negatives = _rates(true_count, found_count, shared, labels.array.size)
     mean_mm, hd95_mm = _surface_distances(found, truth) if found else (np.nan, np.nan)
     return Score(
         dice=float(2 * shared / (true_count + found_count)),
         mean_surface_distance_mm=mean_mm,
         hd95_mm=hd95_mm,
-        false_positive_rate=float((found_count - shared) / max(labels.array.size - true_count, 1)),
-        false_negative_rate=float(1 - shared / true_count),
+        false_positive_rate=false_positives,
+        false_negative_rate=false_negatives,
         true_ml=float(true_count * labels.grid.voxel_ml),
         found_ml=float(found_count * labels.grid.voxel_ml),
     )

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from making import VALUES, dice, phantom
+from scipy.ndimage import binary_dilation
+
+import ctatlas
+
+
+def changed(where, hu, noise=12):
+    scan = phantom(0).scan
+    texture = hu + np.random.default_rng(0).normal(0, noise, scan.grid.shape)
+    return ctatlas.Volume(np.where(where, texture, scan.array).astype(np.int16), scan.grid)
+
+
+def inside(name):
+    return phantom(0).labels.array == VALUES[name]
+
+
+def results(atlas, scan):
+    result = ctatlas.segment(atlas, scan)
+    return result.labels.array, {m.structure.name: m.verdict for m in result.measurements}
+
+
+def test_a_removed_kidney_is_left_empty_and_reported_absent(atlas):
+    labels, verdicts = results(atlas, changed(binary_dilation(inside("left kidney")), -95))
+    assert not (labels == VALUES["left kidney"]).any()
+    assert verdicts["left kidney"].state == "absent"
+    assert verdicts["right kidney"].state == verdicts["liver"].state == "good"
+
+
+def test_a_giant_spleen_is_good_or_flagged(atlas):
+    grown = binary_dilation(inside("spleen"), iterations=9) & (abs(phantom(0).scan.array) < 150)
+    grown &= np.isin(phantom(0).labels.array, [0, VALUES["spleen"]])
+    labels, verdicts = results(
+        atlas, changed(grown, phantom(0).scan.array[inside("spleen")].mean())
+    )
+    assert verdicts["spleen"].state == "review" or dice(labels == VALUES["spleen"], grown) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("names", "hu"), [(["liver"], 0), (["liver", "spleen", "left kidney", "right kidney"], 42)]
+)
+def test_a_fatty_liver_and_organs_without_contrast_are_found(atlas, names, hu):
+    labels, verdicts = results(atlas, changed(np.any([inside(name) for name in names], axis=0), hu))
+    for name in names:
+        least = 0.87 if verdicts[name].state == "good" else 0.8
+        assert dice(labels == VALUES[name], inside(name)) > least
+
+
+def test_a_narrow_circle_of_reconstruction_cuts_the_liver(atlas):
+    points = phantom(0).scan.grid.points_lps()
+    x = points[inside("liver")][:, 0]
+    _, verdicts = results(atlas, changed(points[..., 0] < x.min() + 20, -2048, noise=0))
+    assert "field of view cuts" in verdicts["liver"].reason
+    assert "field of view" not in verdicts["spleen"].reason

@@ -1,0 +1,50 @@
+"""Registers the template to a scan. Members and new scans are both placed by this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from ctatlas.imaging.masks import points_in
+from ctatlas.imaging.resample import resample
+from ctatlas.model.atlas import Member, OrganAtlas
+from ctatlas.model.control_points import Guide
+from ctatlas.model.grid import Grid
+from ctatlas.model.transform import Transform
+from ctatlas.model.volume import Volume
+from ctatlas.registration.dense import COARSE_ROUNDS, register_dense
+from ctatlas.registration.fields import unmap_points
+from ctatlas.registration.guided import before_dense
+from ctatlas.registration.pyramid import Pyramid
+from ctatlas.registration.rounds import Round
+from ctatlas.registration.splines import Splines
+
+_ROUNDS = (*COARSE_ROUNDS, Round(4, 1))
+
+
+def register_template(
+    template: Pyramid, scan: Pyramid, start: Transform, guide: Guide | None = None
+) -> Transform:
+    """The dense registration, which is the result by default and otherwise finds the region."""
+    return register_dense(template, scan, before_dense(template, scan, start, guide), _ROUNDS)
+
+
+def _outline(reference: Member, name: str) -> Volume:
+    inside = unmap_points(reference.from_template, points_in(reference.masks[name]))
+    grid = Grid.spanning(inside, 2, margin_mm=12)
+    shares = resample(reference.masks[name], grid, reference.from_template, outside=0).array
+    return Volume(shares >= shares.max() / 2, grid)
+
+
+def final_registration(
+    atlas: OrganAtlas, template: Pyramid
+) -> Callable[[Pyramid, Transform, Guide | None], Transform]:
+    """What takes a scan, its dense registration and any points to the atlas's own kind."""
+    settings = atlas.settings
+    if settings.registration == "dense":
+        return lambda _scan, dense, _guide: dense
+    reference = next(member for member in atlas.members if member.key == atlas.reference_key)
+    outlines = {name: _outline(reference, name) for name in reference.masks}
+    splines = Splines(template, outlines, atlas.control_points.points_lps, settings.mask_margin_mm)
+    affine = settings.registration == "affine"
+    return partial(splines.register, cover=atlas.template.grid, affine=affine)

@@ -1,0 +1,74 @@
+"""What a result shows of its own quality, and how far that is from the atlas's usual results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import astuple
+
+import numpy as np
+
+from ctatlas.imaging.masks import pasted, window_of
+from ctatlas.model.atlas import Signs
+from ctatlas.model.grid import Array
+from ctatlas.model.volume import Volume
+from ctatlas.organs.correction import SURE
+from ctatlas.organs.network import sigmoid
+from ctatlas.organs.prior import Prior
+
+#: Below this lie fat and gas, with or without contrast.
+_FAT_HU = -30
+
+
+def _overlap(shares: Array, found: Array, count: int) -> float:
+    return float(2 * shares[found].sum() / max(shares.sum() + count, 1e-6))
+
+
+def read_signs(image: Volume, prior: Prior, log_odds: Volume | None) -> Signs:
+    """For one structure. The prior and the odds are on crops of the image's grid."""
+    grid, expected = prior.probability.grid, prior.probability.array
+    hu = image.array[window_of(prior.probability, image.grid)]
+    fat = float(expected[hu < _FAT_HU].sum() / max(expected.sum(), 1e-6))
+    count = int(np.count_nonzero(log_odds.array > 0)) if log_odds else 0
+    if not log_odds or not count:
+        return Signs(0, 0, 0, 0, 0, fat)
+    odds = pasted(Volume(log_odds.array + SURE, log_odds.grid), grid) - SURE
+    found = odds > 0
+    return Signs(
+        certainty=_overlap(np.where(odds > 0.5 - SURE, sigmoid(odds), 0), found, count),
+        accord=_overlap(expected, found, count),
+        volume_ml=count * grid.voxel_ml,
+        fill=count / max(float(prior.agreement.sum()), 1),
+        spread_hu=float(hu[found].std()) if found.any() else 0,
+        fat=fat,
+    )
+
+
+def usual_signs(of_members: Sequence[Signs]) -> Signs:
+    """The median of each sign."""
+    return Signs(*np.median([astuple(signs) for signs in of_members], axis=0).tolist())
+
+
+def oddities(signs: Signs, usual: Signs, *, whole: bool) -> dict[str, float]:
+    """What is wrong with the result, each in the standard deviations that sound results have.
+
+    Only a structure that is `whole` in the scan is expected to have the usual volume.
+    """
+
+    def log_ratio(found: float, expected: float, floor: float) -> float:
+        return float(np.log((found + floor) / (expected + floor)))
+
+    size = log_ratio(signs.volume_ml, usual.volume_ml, 0.01) * whole
+    fill = log_ratio(signs.fill, usual.fill, 0.01)
+    return {
+        "its edges are unclear": (usual.certainty - signs.certainty) / 0.027,
+        "it departs from the atlas's shape": (usual.accord - signs.accord) / 0.035,
+        f"it is unusually {'large' if size > 0 else 'small'}": abs(size) / 0.3,
+        f"it is {'larger' if fill > 0 else 'smaller'} than the atlas expects": abs(fill) / 0.13,
+        "its tissue is unusually mixed": log_ratio(signs.spread_hu, usual.spread_hu, 1) / 0.22,
+    }
+
+
+def doubt(signs: Signs, usual: Signs, *, whole: bool) -> float:
+    """The mean oddity. It costs more Dice in a structure that is uncertain at the best of times."""
+    fragility = np.sqrt(max(1 - usual.certainty, 0.05) / 0.2)
+    return float(fragility * np.mean(list(oddities(signs, usual, whole=whole).values())))

@@ -1,0 +1,107 @@
+"""Applies atlases to the subjects that were kept out of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import TypeVar
+
+import numpy as np
+
+from ctatlas.files.checkpoints import Checkpoints, fingerprint
+from ctatlas.files.labels import read_masks
+from ctatlas.jobs.progress import Progress
+from ctatlas.model.atlas import OrganAtlas
+from ctatlas.model.cohort import Cohort, Subject
+from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Grid
+from ctatlas.model.settings import OrganSettings
+from ctatlas.model.structure import Structure
+from ctatlas.model.volume import Volume
+from ctatlas.organs.build import assemble, registered
+from ctatlas.organs.members import Candidate, LeaveOut, read_candidates
+from ctatlas.studies.scores import mask_on
+
+Result = TypeVar("Result")
+
+
+def split_folds(
+    count: int, folds: int, atlas_size: int | None
+) -> Sequence[tuple[list[int], list[int]]]:
+    """For each fold, the subjects to build from and those to score. Each is scored once."""
+    splits = []
+    for fold in range(folds):
+        others = [n for n in range(count) if n % folds != fold]
+        drawn = np.random.default_rng(fold).permutation(others)[:atlas_size]
+        splits.append((sorted(drawn.tolist()), list(range(fold, count, folds))))
+    return splits
+
+
+def sound_candidates(
+    cohort: Cohort,
+    settings: OrganSettings,
+    folds: int,
+    progress: Progress,
+    leave_out: LeaveOut,
+    checkpoints: Checkpoints,
+) -> list[Candidate]:
+    """The subjects that a build from the whole cohort would keep. Wrong labels are no truth."""
+    if folds < 2:
+        raise InputError("Cross-validation needs at least 2 folds.")
+    reading, checking = progress.split(1, 2)
+    candidates = read_candidates(cohort, settings.spacing_mm, reading, leave_out)
+    quick = replace(settings, template_iterations=0)
+    kept = registered(candidates, quick, checking, leave_out=leave_out, checkpoints=checkpoints)
+    candidates = [c for c in candidates if c.member.key in {member.key for member in kept.members}]
+    if len(candidates) < 2:
+        raise InputError(
+            f"{candidates[0].subject.scan} is the only labelled scan, and cross-validation needs "
+            "two or more. Add another."
+        )
+    return candidates
+
+
+def true_masks(
+    subject: Subject, structures: Sequence[Structure], grid: Grid
+) -> dict[Structure, Volume]:
+    """Those of the structures that the subject is labelled for, on crops of its scan's grid."""
+    masks = read_masks(subject.outlines)
+    placed = {s: mask_on(masks[s.name], grid) for s in structures if s.name in masks}
+    return {structure: mask for structure, mask in placed.items() if mask}
+
+
+def over_folds(
+    work: Callable[[OrganAtlas, Subject, int, Progress], Result],
+    candidates: Sequence[Candidate],
+    structures: Sequence[Structure],
+    settings: OrganSettings,
+    folds: int,
+    atlas_size: int | None,
+    progress: Progress,
+    checkpoints: Checkpoints,
+    depends_on: object = None,
+) -> list[Result]:
+    """`work(atlas, subject, fold, progress)` for each subject, with an atlas of other folds."""
+    splits, results = split_folds(len(candidates), min(folds, len(candidates)), atlas_size), {}
+    digests = [fingerprint(candidate) for candidate in candidates]
+    for fold, ((built, scored), part) in enumerate(
+        zip(splits, progress.split(*[1] * len(splits)), strict=True), 1
+    ):
+        building, *scoring = part.split(min(len(built), 16), *[1] * len(scored))
+        members = [candidates[n] for n in built]
+        # The labels have been checked against the whole cohort, which a fold cannot better.
+        atlas = cache(
+            partial(
+                assemble, members, structures, settings, building, leave_out=None,
+                checkpoints=checkpoints,
+            )
+        )  # fmt: skip
+        inputs = [digests[n] for n in built], structures, settings, fold, depends_on
+        for n, step in zip(scored, scoring, strict=True):
+            results[n] = checkpoints.kept(
+                lambda: work(atlas(), candidates[n].subject, fold, step),  # noqa: B023
+                inputs,
+                digests[n],
+            )
+    return [results[n] for n in sorted(results)]

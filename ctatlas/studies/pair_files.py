@@ -1,0 +1,75 @@
+"""Registers two scan files and writes the results."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ctatlas.files.atomic import check_ending, check_output
+from ctatlas.files.control_points import read_control_points, read_guiding_points
+from ctatlas.files.labels import list_outlines, read_masks
+from ctatlas.files.landmarks import write_landmarks
+from ctatlas.files.scans import read_scan
+from ctatlas.files.transforms import write_transform
+from ctatlas.imaging.masks import points_in
+from ctatlas.imaging.resample import map_points
+from ctatlas.jobs.progress import SILENT, Progress
+from ctatlas.jobs.threads import thread_map
+from ctatlas.model.errors import InputError
+from ctatlas.model.mesh import Landmarks
+from ctatlas.model.transform import Transform
+from ctatlas.model.volume import Volume
+from ctatlas.registration.pair import control_points, register
+
+
+def _outlines(labels: Path, fixed: Volume) -> dict[str, Volume]:
+    masks = read_masks(list_outlines(labels))
+    if not masks or not all(fixed.grid.contains(points_in(m)).any() for m in masks.values()):
+        raise InputError(f"{labels} is empty or lies outside the fixed scan. Give its own labels.")
+    return masks
+
+
+def register_files(
+    fixed: str | Path,
+    moving: str | Path,
+    out: str | Path,
+    method: str = "dense",
+    progress: Progress = SILENT,
+    *,
+    labels: str | Path | None = None,
+    fixed_points: str | Path | None = None,
+    moving_points: str | Path | None = None,
+    points_out: str | Path | None = None,
+) -> Transform:
+    """Register two scan files or DICOM folders, and write the transform as an ITK `.h5` file.
+
+    `labels` are the fixed scan's, and the points are markups files: see `register`. `points_out`
+    gets the control points as they were found in the moving scan.
+    """
+    inputs = [Path(path) for path in (fixed, moving, labels, fixed_points, moving_points) if path]
+    for path, ending in ((out, ".h5"), (points_out, ".mrk.json")):
+        if path:
+            check_ending(Path(path), ending)
+            check_output(Path(path), inputs)
+    target, source = thread_map(read_scan, (fixed, moving))
+    outlines = _outlines(Path(labels), target) if labels else None
+    controls = given = None
+    if fixed_points:
+        controls = read_control_points(Path(fixed_points), target.grid)
+    elif moving_points or points_out:
+        controls = control_points(target, outlines)
+    if controls and moving_points:
+        given = read_guiding_points(Path(moving_points), controls, source.grid)
+    transform = register(
+        target,
+        source,
+        method,
+        progress,
+        outlines=outlines,
+        fixed_points=controls,
+        moving_points=given,
+    )
+    write_transform(transform, target.grid, out)
+    if controls and points_out:
+        found = map_points(transform, controls.points_lps)
+        write_landmarks(Landmarks(controls.names, found), points_out)
+    return transform
