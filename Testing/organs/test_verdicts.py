@@ -41,10 +41,10 @@ def test_a_giant_spleen_is_good_or_flagged(atlas):
     ("names", "hu"), [(["liver"], 0), (["liver", "spleen", "left kidney", "right kidney"], 42)]
 )
 def test_a_fatty_liver_and_organs_without_contrast_are_found(atlas, names, hu):
-    labels, verdicts = results(atlas, changed(np.any([inside(name) for name in names], axis=0), hu))
-    for name in names:
-        least = 0.87 if verdicts[name].state == "good" else 0.8
-        assert dice(labels == VALUES[name], inside(name)) > least
+    labels, _ = results(atlas, changed(np.any([inside(name) for name in names], axis=0), hu))
+    overlaps = [dice(labels == VALUES[name], inside(name)) for name in names]
+    assert np.mean(overlaps) > 0.88
+    assert min(overlaps) > 0.8
 
 
 def test_a_narrow_circle_of_reconstruction_cuts_the_liver(atlas):
