@@ -125,6 +125,19 @@ def _margin_mm(points: Array) -> float:
     return float(max(MARGIN_MM, (_LEAST_REGION_MM - np.median(np.ptp(points, axis=0))) / 2))
 
 
+def check_on_bone(mesh: TetMesh, scan: Volume, complaint: str, *, whole: bool = False) -> None:
+    """Refuse a mesh of other labels than this scan's. `whole` allows none of it beyond the scan."""
+    inner = mesh.points_lps[mesh.elements[::10]].mean(axis=1)
+    if (
+        scan.grid.contains(inner).mean() < (0.995 if whole else 0.9)
+        or np.mean(sample(scan.around(inner), inner) > _FAT_HU) < 0.7
+    ):
+        raise InputError(
+            f"{complaint}. Check that they belong together, and that both have their original "
+            "origin and orientation."
+        )
+
+
 def template_atlas(
     scan: Volume,
     masks: Mapping[Structure, Volume],
@@ -137,12 +150,7 @@ def template_atlas(
     mesh = mesh_bones(masks, settings.elements, progress)
     points, hu = mesh.points_lps, hu_range(scan)
     near = scan.around(points, MARGIN_MM).clipped(hu)
-    inner = points[mesh.elements[::10]].mean(axis=1)
-    if scan.grid.contains(points).mean() < 0.9 or np.mean(sample(near, inner) > _FAT_HU) < 0.7:
-        raise InputError(
-            "The labels do not lie on bone in the template scan. Check that they belong to it, "
-            "and that both have their original origin and orientation."
-        )
+    check_on_bone(mesh, scan, "The labels do not lie on bone in the template scan")
     landmarks = landmarks or Landmarks((), np.zeros((0, 3)))
     for name, point in zip(landmarks.names, landmarks.points_lps, strict=True):
         if (gap := np.linalg.norm(points - point, axis=1).min()) > _FARTHEST_LANDMARK_MM:

@@ -22,11 +22,12 @@ def _to_segment(offset: Point, edge: Point) -> float:
 
 
 @kernel
-def _to_triangles(points: Array, corners: Array, candidates: Array) -> Array:
-    out = np.empty(len(points))
+def _to_triangles(points: Array, corners: Array, candidates: Array) -> tuple[Array, Array]:
+    """Distances and nearest triangles. Equal runs of points share a row of `candidates`."""
+    out, nearest = np.empty(len(points)), np.zeros(len(points), np.int64)
     for n in range(len(points)):
         p, least = point_at(points, n), np.inf
-        for triangle in candidates[n]:
+        for triangle in candidates[n // (len(points) // len(candidates))]:
             a, b, c = (
                 point_at(corners[triangle], 0),
                 point_at(corners[triangle], 1),
@@ -49,11 +50,13 @@ def _to_triangles(points: Array, corners: Array, candidates: Array) -> Array:
                 )
                 > 0
             ):
-                least = min(least, dot(ap, normal) ** 2 / square(normal))
+                found = dot(ap, normal) ** 2 / square(normal)
             else:
-                least = min(least, _to_segment(ap, ab), _to_segment(bp, bc), _to_segment(cp, ca))
+                found = min(_to_segment(ap, ab), _to_segment(bp, bc), _to_segment(cp, ca))
+            if found < least:
+                least, nearest[n] = found, triangle
         out[n] = math.sqrt(least)
-    return out
+    return out, nearest
 
 
 class Surface:
@@ -63,13 +66,23 @@ class Surface:
         self._corners = np.ascontiguousarray(points_lps[triangles], np.float64)
         a, b, c = self._corners.swapaxes(0, 1)
         self.centres_lps = (a + b + c) / 3
-        self.areas_mm2 = np.linalg.norm(np.cross(b - a, c - a), axis=1) / 2
+        self._vectors = np.cross(b - a, c - a) / 2
+        self.areas_mm2 = np.linalg.norm(self._vectors, axis=1)
         self._tree = KDTree(self.centres_lps, balanced_tree=False)
 
+    def _nearest(self, points: Array, centres: Array) -> tuple[Array, Array]:
+        _, candidates = self._tree.query(centres, min(_CANDIDATES, len(self._corners)))
+        points = np.ascontiguousarray(points, np.float64)
+        return _to_triangles(points, self._corners, candidates.reshape(len(centres), -1))
+
     def distances_mm(self, points_lps: Array) -> Array:
-        points = np.ascontiguousarray(points_lps, np.float64)
-        _, candidates = self._tree.query(points, min(_CANDIDATES, len(self._corners)))
-        return _to_triangles(points, self._corners, candidates.reshape(len(points), -1))
+        return self._nearest(points_lps, points_lps)[0]
+
+    def nearest_to_clusters(self, points_lps: Array) -> tuple[Array, Array]:
+        """For [cluster, point, xyz] no wider than a triangle: distances, and the normals there."""
+        distances, nearest = self._nearest(points_lps.reshape(-1, 3), points_lps.mean(axis=1))
+        normals = (self._vectors / self.areas_mm2[:, None])[nearest]
+        return distances.reshape(points_lps.shape[:2]), normals.reshape(points_lps.shape)
 
     def mean_distance_mm(self, other: Surface, most_samples: int = 100_000) -> float:
         """In both directions, from the triangles' centres, weighted by area."""

@@ -19,10 +19,10 @@ FITTING_ANGLES = Angles(least=6, good=10, drag=0.05)
 
 #: Registration is unsure within so many voxels of the atlas's image from what is hidden.
 _UNSURE_VOXELS = 2
-#: A bump is tried again if its doubt reaches the first, as far as it stays above the second.
-_SUSPECT_PEAK, _SUSPECT_FOOT = 0.7, 0.45
-#: The plainer shape is kept unless its edge agrees worse than this.
-_TOLERATED_LOSS = 0.02
+#: In each round, a bump is tried again if its doubt reaches the peak, and as far as its foot.
+_SUSPECT_PEAKS, _SUSPECT_FOOT = (0.6, 0.85), 0.42
+#: Bowel against a bone weakens the true edge, so the plainer shape may agree this much less.
+_TOLERATED_LOSS = 0.3
 
 
 def with_hidden_predicted(
@@ -47,20 +47,22 @@ class Finisher:
         return untangled(self.edges.topology, points, self.atlas.mesh.points_lps, FITTING_ANGLES)
 
     def on_edges(self, points: Array, labelled: Collection[int]) -> Array:
-        points = self.edges.settled(points, FITTING_ANGLES)
-        topology = self.edges.topology
-        doubt = bump_doubt(self.atlas, topology, points) * self.edges.sight.shows(
-            points[topology.surface]
-        )
-        doubt[np.isin(topology.bones[topology.surface], list(labelled))] = 0
-        regions = topology.regions(doubt > _SUSPECT_FOOT)
-        suspect = np.isin(regions, regions[doubt > _SUSPECT_PEAK])
-        return self._without_bumps(points, suspect) if suspect.any() else points
+        """Bones that are not `labelled` also lose any bump that the scan does not bear out."""
+        topology, points = self.edges.topology, self.edges.settled(points, FITTING_ANGLES)
+        free = ~np.isin(topology.bones[topology.surface], list(labelled))
+        free &= self.edges.sight.shows(points[topology.surface])
+        for peak in _SUSPECT_PEAKS:
+            doubt = bump_doubt(self.atlas, topology, points) * free
+            if doubt.max() <= peak:
+                break
+            regions = topology.regions(doubt > _SUSPECT_FOOT)
+            points = self._without_bumps(points, np.isin(regions, regions[doubt > peak]))
+        return points
 
     def _without_bumps(self, points: Array, suspect: Array) -> Array:
         """Bright bowel or a neighbouring bone can draw out a tongue, which a true spur resembles.
 
-        So each bump is predicted from the rest and settled again, and the scan decides.
+        So each bump is predicted from the rest and settled again. A true one grows back.
         """
         topology = self.edges.topology
         regions = topology.regions(topology.smoothed(suspect.astype(np.float32), 2) > 0)

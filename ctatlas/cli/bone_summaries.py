@@ -12,7 +12,9 @@ from ctatlas.cli.display import print_table
 if TYPE_CHECKING:
     from ctatlas.files.bone_atlas import BoneSummary
     from ctatlas.studies.bone_batch import MeshFacts
+    from ctatlas.studies.bone_export import ModelFacts
     from ctatlas.studies.bone_files import BuildFacts
+    from ctatlas.studies.bone_stats import CohortFacts
     from ctatlas.studies.bone_validation import BoneValidation
 
 
@@ -69,6 +71,37 @@ def print_mesh(facts: MeshFacts) -> None:
             print(f"{name}: {verdict.reason}.")
     if verdicts and not dense:
         print("The scan is clipped, so the mesh has no density.")
+
+
+def print_model(facts: ModelFacts) -> None:
+    low, high = facts.moduli_mpa
+    materials = f"{facts.materials} materials of {low:.0f} to {high:.0f} MPa"
+    print(f"{facts.nodes} nodes, {facts.elements} elements, {materials}")
+    print("Sets:", ", ".join(facts.sets))
+    for warning in facts.warnings:
+        print(warning)
+
+
+def print_cohort(facts: CohortFacts, subjects: Sequence[str]) -> None:
+    print(f"{facts.subjects} subjects")
+    for note in facts.notes:
+        print(note)
+    rows = [
+        (
+            f"{r.test} ({r.measure})",
+            str(r.subjects),
+            f"{r.p_overall:.4f}",
+            f"{r.significant_share:.1%}",
+        )
+        for r in facts.effects
+    ]
+    if rows:
+        print_table(("test", "subjects", "p overall", "significant"), rows)
+    for row in (row for row in facts.distances if row.subject in subjects):
+        print(
+            f"{row.subject}, {row.measure}: {row.mahalanobis:.1f} SD from the mean in {row.modes} "
+            f"modes, further than {row.mahalanobis_percentile:.0f}% of the members"
+        )
 
 
 def print_bone_validation(found: BoneValidation) -> None:

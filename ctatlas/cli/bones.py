@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import ctatlas
-from ctatlas.cli import options
+from ctatlas.cli import bone_uses, options
 from ctatlas.cli.bone_summaries import print_bone_validation, print_build, print_mesh
 from ctatlas.cli.display import progress_bar
 from ctatlas.cli.summaries import print_atlas, print_outcomes
@@ -132,3 +132,5 @@ def add_commands(group: Any) -> None:
     command.add_argument(
         "--labels", metavar="DIR", help="independent labels, named like their scans"
     )
+
+    bone_uses.add_commands(group)

@@ -73,6 +73,10 @@ class TetMesh:
         """The same elements with the vertices elsewhere."""
         return replace(self, points_lps=np.asarray(points_lps, np.float64))
 
+    def corresponds_to(self, other: TetMesh) -> bool:
+        """Whether both have the same elements, but for corners that mirroring swaps."""
+        return np.array_equal(np.sort(self.elements), np.sort(other.elements))
+
     def volumes_ml(self) -> Array:
         """Of each element; negative if it is inverted."""
         a, b, c = (self.points_lps[self.elements[:, n]] for n in (1, 2, 3))

@@ -16,6 +16,7 @@ _TILE = 330
 _FINER = 3
 #: Rows are the picture's right, its down, and the line of sight: from the front, and from the left.
 _VIEWS = np.array([[[1, 0, 0], [0, 0, -1], [0, 1, 0]], [[0, 1, 0], [0, 0, -1], [-1, 0, 0]]])
+_BACK = np.array([[-1, 0, 0], [0, 0, -1], [0, -1, 0]])
 _LIGHT = np.array([-0.3, -0.4, -0.87])
 
 
@@ -30,6 +31,16 @@ def _tile(corners: Array, colours: Array) -> Image.Image:
     for n in facing[np.argsort(-corners[facing, :, 2].sum(axis=1))].tolist():
         draw.polygon(outlines[n], tuple(shades[n]))
     return picture.reduce(_FINER)
+
+
+def painted_views(points_lps: Array, triangles: Array, colours: Array) -> Image.Image:
+    """A surface with a colour for each triangle, from the front, the left and the back."""
+    centred = points_lps - (points_lps.min(axis=0) + points_lps.max(axis=0)) / 2
+    picture = Image.new("RGB", (3 * _TILE, _TILE))
+    for column, view in enumerate((*_VIEWS, _BACK)):
+        pixels = (centred @ view.T * 0.96 / np.ptp(centred, axis=0).max() + 0.5) * _FINER * _TILE
+        picture.paste(_tile(pixels[triangles], colours), (column * _TILE, 0))
+    return picture
 
 
 def shapes_png(mesh: TetMesh, shapes: Mapping[str, Array]) -> bytes:
