@@ -14,7 +14,9 @@ from .files.bone_atlas import load_bone_atlas as load_bone_atlas
 from .files.bone_atlas import load_history as load_history
 from .files.bone_atlas import save_bone_atlas as save_bone_atlas
 from .files.bone_labels import read_bones as read_bones
+from .files.checks import check_cohort as check_cohort
 from .files.cohorts import read_cohort as read_cohort
+from .files.convert import convert_labels as convert_labels
 from .files.labels import write_labels as write_labels
 from .files.landmarks import read_landmarks as read_landmarks
 from .files.landmarks import write_landmarks as write_landmarks
@@ -23,6 +25,8 @@ from .files.meshes import write_mesh as write_mesh
 from .files.meshes import write_surface as write_surface
 from .files.organ_atlas import load_organ_atlas as load_organ_atlas
 from .files.organ_atlas import save_organ_atlas as save_organ_atlas
+from .files.results import Naming as Naming
+from .files.results import write_result as write_result
 from .files.scans import read_scan as read_scan
 from .files.solvers import write_model as write_model
 from .files.transforms import to_itk as to_itk

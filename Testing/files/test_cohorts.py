@@ -85,7 +85,7 @@ def test_tables_as_spreadsheets_save_them(folder, text):
     ("text", "cause"),
     [
         (b"imagesTr/a.nii.gz,labelsTr/a.nii.gz", "no header row"),
-        (b"scan,labels\nimagesTr/a.nii.gz,", "line 2: no labels"),
+        (b"scan,labels\n,labelsTr/a.nii.gz", "line 2: no scan"),
         (b"scan,labels\n\nnone.nii,labelsTr/a.nii.gz", "line 3: .*none.nii does not exist"),
         (b"scan,labels\n", "no labelled scan"),
         (b"scan,image,labels\n", "two columns"),

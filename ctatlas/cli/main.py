@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 import ctatlas
-from ctatlas.cli import bones, general, organs
+from ctatlas.cli import bones, convert, general, organs
 from ctatlas.model.errors import InputError
 
 _INTERRUPTED = 130
@@ -24,6 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=ctatlas.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     general.add_commands(commands)
+    convert.add_commands(commands)
     for name, add_commands, about in (
         ("organs", organs.add_commands, "Build, use and validate an organ atlas."),
         ("bones", bones.add_commands, "Mesh bones, and build, fit and validate a bone atlas."),

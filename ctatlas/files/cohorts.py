@@ -1,140 +1,88 @@
-"""Cohorts: Decathlon and nnU-Net folders, TotalSegmentator folders and CSV tables."""
+"""Cohorts: their subjects, and the structures that these are labelled for."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from ctatlas.files.images import images_in, stem, visible
-from ctatlas.files.labels import LabelNames, list_outlines, unnamed
-from ctatlas.files.scans import holds_dicom
-from ctatlas.files.tables import read_table, read_text
+from ctatlas.files.label_names import read_aliases, read_label_names
+from ctatlas.files.labels import list_outlines, unnamed
+from ctatlas.files.limits import check_count
+from ctatlas.files.listing import Entry, list_cohort
+from ctatlas.files.privacy import public_names
 from ctatlas.model.cohort import Cohort, Subject
 from ctatlas.model.errors import InputError
+from ctatlas.model.naming import anatomy_only
 
-_COLUMNS = {
-    "scan": ("scan", "scans", "image", "images", "ct", "volume"),
-    "labels": ("labels", "label", "label map", "segmentation", "segmentations", "mask", "masks"),
-    "subject": ("subject", "id", "subject id", "case"),
-    "names": ("names", "label names"),
-}
+_LOG = logging.getLogger(__name__)
+
+_MOST_PROBLEMS = 10
 
 
-def read_label_names(path: Path) -> LabelNames:
-    """The `labels` of a `dataset.json`: value to name (Decathlon) or name to values (nnU-Net)."""
-    try:
-        labels = json.loads(read_text(path))["labels"]
-        by_value = all(key.strip().isdigit() for key in labels)
-        names: dict[str, tuple[int, ...]] = {}
-        for key, entry in labels.items():
-            text, values = (entry, key) if by_value else (key, entry)
-            name = " ".join(text.split())
-            if not name or not name.isprintable():
-                raise ValueError(f"{text!r} is not a name")
-            listed = values if isinstance(values, list) else [values]
-            names[name] = names.get(name, ()) + tuple(int(v) for v in listed if int(v))
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+def subject_of(entry: Entry) -> Subject:
+    """A row with all the structures that its labels list."""
+    if entry.problem or not entry.scan:
+        raise InputError(entry.problem or f"{entry.name} has no scan. Give one.")
+    names = read_label_names(entry.names) if entry.names else None
+    outlines = list_outlines(entry.labels, names, entry.scan) if entry.labels else []
+    return Subject(entry.name, entry.scan, tuple(outlines))
+
+
+def _refusal(problems: Iterable[str]) -> InputError:
+    distinct = list(dict.fromkeys(problems))
+    more = [f"`ctatlas check` lists all {len(distinct)}."] * (len(distinct) > _MOST_PROBLEMS)
+    return InputError("\n".join(distinct[:_MOST_PROBLEMS] + more))
+
+
+def _subjects(path: Path, *, alone: bool) -> list[Subject]:
+    """A mistake in the listing refuses the cohort at once. A bad file costs only its subject."""
+    entries, subjects = list_cohort(path), []
+    if any(entry.problem for entry in entries):
+        raise _refusal(entry.problem for entry in entries if entry.problem)
+    for entry in entries:
+        try:
+            subjects.append(subject_of(entry))
+        except InputError as error:
+            subjects.append(Subject(entry.name, entry.scan or path, (), problem=str(error)))
+    outlines = [outline for subject in subjects for outline in subject.outlines]
+    if not outlines:
+        nothing = f"{path} lists no labelled scan. Add at least one, with its labels."
+        raise _refusal([subject.problem for subject in subjects if subject.problem] or [nothing])
+    if not alone and any(o.values and o.name == unnamed(o.values[0]) for o in outlines):
         raise InputError(
-            f"{path} does not name the label values ({error!r}). It must be JSON such as "
-            '{"labels": {"1": "liver", "2": "spleen"}}.'
-        ) from error
-    in_order = sorted(names.items(), key=lambda item: item[1])
-    return {name: values for name, values in in_order if values and name != "ignore"}
-
-
-def _decathlon(folder: Path) -> list[Subject]:
-    for part in ("dataset.json", "labelsTr"):
-        if not (folder / part).exists():
-            raise InputError(f"{folder} has imagesTr but no {part}. Add it beside imagesTr.")
-    names = read_label_names(folder / "dataset.json")
-    labels = {stem(path): path for path in images_in(folder / "labelsTr")}
-    labels |= {path.name: path for path in visible(folder / "labelsTr") if path.is_dir()}
-    scans = images_in(folder / "imagesTr") + list(filter(holds_dicom, visible(folder / "imagesTr")))
-    subjects = []
-    for scan in scans:
-        name = stem(scan) if stem(scan) in labels else stem(scan).removesuffix("_0000")
-        if name not in labels:
-            raise InputError(
-                f"{scan} has no labels of the same name in labelsTr. Add them, or move it out."
-            )
-        subjects.append(Subject(name, scan, tuple(list_outlines(labels.pop(name), names))))
-    for path in labels.values():
-        raise InputError(
-            f"{path} has no scan of the same name in imagesTr. Add it, or move the labels out."
+            f"{path} does not name its label values, so it cannot be merged with another "
+            "cohort. Put a dataset.json that names them beside it."
         )
     return subjects
 
 
-def _total_segmentator_subject(folder: Path) -> Subject:
-    scans = images_in(folder) + list(filter(holds_dicom, [folder, *visible(folder)]))
-    scans = [scan for scan in scans if stem(scan).casefold() == "ct"] or scans
-    if len(scans) != 1 or not (folder / "segmentations").is_dir():
-        raise InputError(
-            f"{folder} must hold one scan, such as ct.nii.gz, and a folder `segmentations` with "
-            "its masks. Add what is missing, or move the folder out of the cohort."
-        )
-    return Subject(stem(folder), scans[0], tuple(list_outlines(folder / "segmentations")))
-
-
-def _listed_path(table: Path, line: int, row: dict[str, str], column: str) -> Path:
-    if column not in row:
-        raise InputError(f"{table}, line {line}: no {column} given. Fill it in or delete the row.")
-    path = table.parent / Path(row[column].strip('"').replace("\\", "/")).expanduser()
-    if not path.exists():
-        raise InputError(
-            f"{table}, line {line}: {path} does not exist. Paths start from the table's folder."
-        )
-    return path
-
-
-def _table(table: Path) -> list[Subject]:
-    subjects = []
-    for line, row in read_table(table, _COLUMNS, ("scan", "labels")).items():
-        scan, labels = (_listed_path(table, line, row, column) for column in ("scan", "labels"))
-        key = table.parent / "dataset.json"
-        if "names" in row:
-            key = _listed_path(table, line, row, "names")
-        outlines = list_outlines(labels, read_label_names(key) if key.exists() else None)
-        subjects.append(Subject(row.get("subject", stem(scan)), scan, tuple(outlines)))
-    return subjects
-
-
-def _subjects(path: Path) -> list[Subject]:
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Check the path.")
-    if path.suffix.lower() in (".csv", ".tsv", ".txt") and path.is_file():
-        return _table(path)
-    if (path / "imagesTr").is_dir():
-        return _decathlon(path)
-    if (path / "segmentations").is_dir():
-        return [_total_segmentator_subject(path)]
-    folders = [folder for folder in visible(path) if folder.is_dir()] if path.is_dir() else []
-    if any((folder / "segmentations").is_dir() for folder in folders):
-        return [_total_segmentator_subject(folder) for folder in folders]
-    raise InputError(
-        f"{path} is not a cohort. Give a folder with imagesTr, labelsTr and dataset.json; a folder "
-        "of subjects that each have a scan and `segmentations`; or a CSV table of scan and labels."
-    )
-
-
-def read_cohort(*paths: str | Path, structures: Sequence[str] = ()) -> Cohort:
+def read_cohort(
+    *paths: str | Path, structures: Sequence[str] = (), aliases: str | Path | None = None
+) -> Cohort:
     """List the subjects of one or more cohorts, and match their structures by name.
 
-    `structures` keeps only those with the given names or label values.
+    `structures` keeps only those with the given names or label values. Otherwise targets and
+    helper structures are left out, and logged. `aliases` is a table of local names.
     """
-    subjects = []
-    for path in map(Path, paths):
-        found = _subjects(path)
-        outlines = [outline for subject in found for outline in subject.outlines]
-        if not outlines:
-            raise InputError(f"{path} lists no labelled scan. Add at least one.")
-        if len(paths) > 1 and any(o.values and o.name == unnamed(o.values[0]) for o in outlines):
-            raise InputError(
-                f"{path} does not name its label values, so it cannot be merged with another "
-                "cohort. Put a dataset.json that names them beside it."
-            )
-        subjects += found
-    return Cohort.merged(subjects).only(structures)
+    table = read_aliases(aliases)
+    listed = [s for path in paths for s in _subjects(Path(path), alone=len(paths) == 1)]
+    subjects, notes = anatomy_only(listed, table, structures)
+    if not any(subject.outlines for subject in subjects):
+        raise InputError(
+            f"{paths[0]} has no anatomy among its labels. {' '.join(notes)} "
+            "To use any of these, name them with --structures."
+        )
+    cohort = Cohort.merged(subjects).only([table.standard(name) or name for name in structures])
+    check_count(len(cohort.subjects), "The cohort")
+    notes = [] if structures else notes
+    used = {subject.scan.resolve() for subject in cohort.subjects}
+    if unused := [subject.name for subject in listed if subject.scan.resolve() not in used]:
+        notes.append(f"Left out, with no labels to use: {', '.join(unused)}.")
+    for note in notes:
+        _LOG.warning("%s", note)
+    local = [subject.name for subject in cohort.subjects]
+    public = public_names(local, [subject.scan for subject in cohort.subjects])
+    renamed = zip(cohort.subjects, public, local, strict=True)
+    return replace(cohort, subjects=tuple(replace(s, name=a, local_name=b) for s, a, b in renamed))

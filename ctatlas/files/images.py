@@ -1,11 +1,17 @@
-"""Image files, through SimpleITK: NIfTI, NRRD and MetaImage."""
+"""Image files: NIfTI, and through SimpleITK NRRD and MetaImage."""
 
 from __future__ import annotations
 
+import logging
 import math
+import os
+import re
+import sys
+import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +19,19 @@ import numpy as np
 import SimpleITK as sitk
 
 from ctatlas.files.atomic import replacing
-from ctatlas.files.packing import unpacked_size
+from ctatlas.files.limits import check_size
+from ctatlas.files.nifti import Nifti, fits_qform, write_nifti
+from ctatlas.files.packing import check_packed
 from ctatlas.jobs.threads import thread_map
 from ctatlas.model.errors import InputError
-from ctatlas.model.grid import Grid, affine_matrix
+from ctatlas.model.grid import Array, Grid, affine_matrix
 from ctatlas.model.volume import Volume
+
+_LOG = logging.getLogger(__name__)
 
 #: Longer endings come first.
 ENDINGS = (".seg.nrrd", ".nii.gz", ".nii", ".nrrd", ".nhdr", ".mha", ".mhd")
+DICOM_ENDINGS = (".seg.dcm", ".dcm")
 
 
 def image_ending(path: Path) -> str:
@@ -29,8 +40,10 @@ def image_ending(path: Path) -> str:
 
 
 def stem(path: Path) -> str:
-    """The name without an image's ending."""
-    return path.absolute().name[: -len(image_ending(path)) or None]
+    """The name without an image's or a DICOM file's ending."""
+    name = Path(os.path.normpath(path.absolute())).name
+    ending = next((e for e in ENDINGS + DICOM_ENDINGS if name.lower().endswith(e)), "")
+    return name[: -len(ending) or None]
 
 
 def visible(folder: Path) -> list[Path]:
@@ -38,14 +51,46 @@ def visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
+def folders_under(folder: Path, depth: int = 20, seen: set[Path] | None = None) -> Iterator[Path]:
+    """The folder and all below it. Links are followed, but to no folder twice."""
+    seen = set() if seen is None else seen
+    if folder.resolve() not in seen:
+        seen.add(folder.resolve())
+        yield folder
+        for path in filter(Path.is_dir, visible(folder) if depth else []):
+            yield from folders_under(path, depth - 1, seen)
+
+
+def is_dicom(path: Path) -> bool:
+    """By its ending, its preamble or, for old files that have neither, its first element."""
+    if image_ending(path) or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(132)
+    bare = re.match(rb"\x08\0[\0\x01\x05\x08\x12\x16]\0(..\0\0|UL|CS|DA|UI)", head, re.DOTALL)
+    return path.suffix.lower() == ".dcm" or head[128:] == b"DICM" or bool(bare)
+
+
 def images_in(folder: Path) -> list[Path]:
     return [path for path in visible(folder) if image_ending(path) and path.is_file()]
 
 
+class _Voxels:
+    """Lends numpy an image's memory, and keeps the image alive meanwhile."""
+
+    def __init__(self, image: sitk.Image) -> None:
+        self.image, layout = image, sitk.GetArrayViewFromImage(image).__array_interface__
+        self.__array_interface__ = layout | {"data": (layout["data"][0], False)}
+
+
+def _index_to_lps(image: Any) -> Array:
+    count = len(image.GetSize())
+    axes = np.reshape(image.GetDirection(), (count, count)) * image.GetSpacing()
+    return affine_matrix(axes[:3, :3], image.GetOrigin()[:3])
+
+
 def to_volume(image: sitk.Image) -> Volume:
-    axes = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
-    grid = Grid(image.GetSize(), affine_matrix(axes, image.GetOrigin()))
-    return Volume(sitk.GetArrayFromImage(image), grid)
+    return Volume(sitk.GetArrayFromImage(image), Grid(image.GetSize(), _index_to_lps(image)))
 
 
 def to_image(volume: Volume) -> sitk.Image:
@@ -57,82 +102,166 @@ def to_image(volume: Volume) -> sitk.Image:
 
 
 @contextmanager
+def itk_name(path: Path) -> Iterator[str]:
+    """The path as ITK needs it. ITK takes UTF-8, whatever the locale and the name's own bytes."""
+    if sys.platform == "win32" or os.fsencode(path) == str(path).encode(errors="replace"):
+        yield str(path)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        # Through the folder, a header still finds the data file beside it.
+        link = Path(scratch, "folder")
+        link.symlink_to(path.absolute().parent)
+        name = link / os.fsencode(path.name).decode(errors="replace")
+        if "\ufffd" in name.name:
+            (name := Path(scratch, "image" + "".join(path.suffixes[-1:]))).symlink_to(
+                path.absolute()
+            )
+        yield str(name)
+
+
+@contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn a reader's failure into a refusal of the file."""
     try:
         yield
-    except (RuntimeError, OSError, EOFError, zlib.error) as error:
-        detail = str(error).strip().splitlines()[-1].rstrip(".")
+    except (InputError, PermissionError):
+        raise
+    except (RuntimeError, OSError, EOFError, ValueError, zlib.error) as error:
+        detail = (str(error).strip().splitlines() or [""])[-1].rstrip(".")
         raise InputError(
             f"{path} is damaged or not in the format that its name says ({detail}). "
             "Copy or export it again."
         ) from error
 
 
-def open_image(path: Path) -> sitk.ImageFileReader:
-    """A reader that has read the header only."""
+@dataclass(frozen=True, eq=False)
+class ImageFile:
+    """An image file whose header has been read."""
+
+    grid: Grid
+    components: int
+    fields: Mapping[str, str]
+    nifti: Nifti | None = None
+
+
+def _checked_grid(path: Path, size: tuple[int, ...], matrix: Callable[[], Array]) -> Grid:
+    if len(size) < 3 or math.prod(size[3:]) > 1:
+        shape = " x ".join(map(str, size))
+        raise InputError(f"{path} is {shape} voxels, not one 3D volume. Export a single volume.")
+    grid = Grid(size[:3], matrix())
+    sane = np.abs(grid.index_to_lps).max() < 1e7 and grid.spacing_mm.min() > 1e-6
+    if not sane or abs(np.linalg.det(grid.axes_mm / grid.spacing_mm)) < 0.1:
+        raise ValueError("its voxel size, axes or origin are impossible")
+    return grid
+
+
+def open_image(path: Path) -> ImageFile:
+    """Read the header only."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path.")
     if not image_ending(path):
         raise InputError(
-            f"{path} is not a NIfTI, NRRD or MetaImage file. Give a file that ends in "
-            f"{', '.join(ENDINGS[1:])}, or for DICOM the folder of the series."
+            f"{path} is not a NIfTI, NRRD, MetaImage or DICOM file. Give a file that ends in "
+            f"{', '.join(ENDINGS[1:])}, or the folder of a DICOM series."
         )
-    reader = sitk.ImageFileReader()
-    reader.SetFileName(str(path))
     with reading(path):
-        reader.ReadImageInformation()
-    size = reader.GetSize()
-    if len(size) < 3 or math.prod(size[3:]) > 1:
-        shape = " x ".join(map(str, size))
-        raise InputError(f"{path} is {shape} voxels, not one 3D volume. Export a single volume.")
-    return reader
+        if image_ending(path).startswith(".nii"):
+            nifti = Nifti.open(path)
+            grid = _checked_grid(path, nifti.size, lambda: nifti.index_to_lps)
+            found = ImageFile(grid, 1, {}, nifti)
+        else:
+            reader = sitk.ImageFileReader()
+            with itk_name(path) as name:
+                reader.SetFileName(name)
+                reader.ReadImageInformation()
+            grid = _checked_grid(path, reader.GetSize(), lambda: _index_to_lps(reader))
+            keys = [key for key in reader.GetMetaDataKeys() if key.isascii()]
+            fields = {key: reader.GetMetaData(key) for key in keys}
+            found = ImageFile(grid, reader.GetNumberOfComponents(), fields)
+    check_size([*grid.size, found.components][: 3 + (found.components > 1)], path)
+    return found
 
 
-def _check_nifti(path: Path, reader: sitk.ImageFileReader, found: int) -> None:
-    """ITK fills a short NIfTI file up with zeros, and guesses an orientation that is missing."""
-    offset, bits = (int(float(reader.GetMetaData(key))) for key in ("vox_offset", "bitpix"))
-    expected = offset + math.prod(reader.GetSize()) * bits // 8
-    if found < expected:
-        raise InputError(f"{path} is cut short: {found} of {expected} bytes. Copy it again.")
-    if reader.GetMetaData("qform_code") == reader.GetMetaData("sform_code") == "0":
-        raise InputError(
-            f"{path} records no orientation, so left cannot be told from right. "
-            "Convert it again from the original DICOM series."
-        )
-
-
-def read_image(path: Path) -> Volume:
-    """The file's voxels as they are stored, in its own axis order."""
-    reader = open_image(path)
+def check_whole(path: Path) -> None:
+    """Refuse a file that is cut short, where that can be told without keeping its voxels."""
+    file = open_image(path)
     with reading(path):
-        jobs: list[Callable[[], Any]] = [reader.Execute, lambda: unpacked_size(path)]
-        image, size = thread_map(lambda job: job(), jobs)
-    if image_ending(path).startswith(".nii"):
-        _check_nifti(path, reader, size)
-    return to_volume(image[:, :, :, 0] if image.GetDimension() == 4 else image)
+        if file.nifti:
+            file.nifti.check_length()
+        else:
+            check_packed(path, math.prod(file.grid.size))
+
+
+def gathered(planes: Iterable[Array], count: int) -> Array:
+    """Like `np.stack`, without holding the planes twice."""
+    array = np.empty(0)
+    for k, plane in enumerate(planes):
+        if k == 0:
+            array = np.empty((count, *plane.shape), plane.dtype)
+        array = array.astype(np.result_type(array, plane), copy=False)
+        array[k] = plane
+    return array
+
+
+def _itk_voxels(path: Path, grid: Grid) -> Array:
+    with itk_name(path) as name:
+        jobs: list[Callable[[], Any]] = [
+            lambda: sitk.ReadImage(name),
+            lambda: check_packed(path, math.prod(grid.size)),
+        ]
+        image, _ = thread_map(lambda job: job(), jobs)
+    array = np.asarray(_Voxels(image))
+    return array.reshape(array.shape[image.GetDimension() - 3 :])
+
+
+def read_image(path: Path, convert: Callable[[Array], Array] = np.asarray) -> Volume:
+    """The file's voxels in its own axis order. `convert` is applied slice by slice."""
+    file = open_image(path)
+    with reading(path):
+        if file.nifti:
+            return Volume(gathered(map(convert, file.nifti.planes()), file.grid.size[2]), file.grid)
+        stored = _itk_voxels(path, file.grid)
+    if np.shares_memory(convert(stored[0]), stored[0]):
+        return Volume(stored, file.grid)
+    return Volume(gathered(map(convert, stored), len(stored)), file.grid)
 
 
 def check_writable(path: Path, grid: Grid | None = None) -> None:
-    """Refuse a name whose format is unknown or cannot hold the grid."""
+    """Refuse a name whose format is unknown."""
     if not image_ending(path) or not path.name.endswith(image_ending(path)):
         raise InputError(f"{path} has no known ending. End it in {', '.join(ENDINGS)}.")
-    directions = np.eye(3) if grid is None else grid.axes_mm / grid.spacing_mm
-    sheared = np.abs(directions.T @ directions - np.eye(3)).max() > 1e-3
-    if sheared and image_ending(path).startswith(".nii"):
-        raise InputError(
-            f"{path} cannot hold the grid of a scan with a tilted gantry. Write .seg.nrrd instead."
-        )
 
 
-def write_image(volume: Volume, path: Path, fields: Mapping[str, str] | None = None) -> None:
-    """Write the volume, with extra header fields, in the format that the path's ending names."""
-    check_writable(path, volume.grid)
+def write_image(
+    volume: Volume, path: Path, fields: Mapping[str, str] | None = None, like: Path | None = None
+) -> None:
+    """Write the volume, with extra header fields, in the format that the path's ending names.
+
+    `like` is the scan on whose grid it lies: from NIfTI to NIfTI, its geometry is copied exactly.
+    """
+    check_writable(path)
+    if image_ending(path).startswith(".nii"):
+        source = open_image(like) if like and image_ending(like).startswith(".nii") else None
+        nifti = source.nifti if source and source.grid.matches(volume.grid) else None
+        if not nifti and not fits_qform(volume.grid):
+            _LOG.warning(
+                "%s keeps the scan's sheared grid, which Slicer and ITK do not open from NIfTI. "
+                "For them, write .seg.nrrd or .nrrd.",
+                path.name,
+            )
+        with replacing(path) as scratch:
+            write_nifti(volume, scratch, nifti)
+        return
     image = to_image(volume)
     for key, value in (fields or {}).items():
         image.SetMetaData(key, value)
-    with replacing(path) as scratch:
+    with replacing(path) as scratch, itk_name(scratch) as name:
         try:
-            sitk.WriteImage(image, str(scratch), useCompression=True, compressionLevel=1)
+            sitk.WriteImage(image, name, useCompression=True, compressionLevel=1)
         except RuntimeError as error:
             raise OSError(str(error).strip().splitlines()[-1]) from error
+        try:
+            # ITK does not always notice that the disk is full.
+            check_packed(scratch, volume.array.nbytes)
+        except (EOFError, zlib.error) as error:
+            raise OSError("the file could not be written whole") from error

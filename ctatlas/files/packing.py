@@ -1,10 +1,13 @@
-"""Checks compressed voxel data. ITK ignores checksums, and returns a damaged file as an image."""
+"""Compressed voxel data. ITK ignores checksums, and returns a damaged file as an image."""
 
 from __future__ import annotations
 
+import os
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 _CHUNK = 1 << 18
 _LONGEST_HEADER = 1 << 22
@@ -18,8 +21,6 @@ _METAIMAGE_END = re.compile(rb"^ElementDataFile.*\n|\Z", re.MULTILINE)
 
 def _packed_data(path: Path) -> tuple[Path, int] | None:
     """The file and the offset at which an image's compressed stream starts, if it has one."""
-    if ".nii" in path.name.lower()[-7:]:
-        return (path, 0) if path.suffix.lower() == ".gz" else None
     with path.open("rb") as file:
         head = file.read(_LONGEST_HEADER)
     end = (_NRRD_END if head.startswith(b"NRRD") else _METAIMAGE_END).search(head)
@@ -28,28 +29,31 @@ def _packed_data(path: Path) -> tuple[Path, int] | None:
         return None
     detached = _DATA_FILE.search(header)
     if detached and detached[1].upper() != b"LOCAL":
-        return path.parent / detached[1].decode(errors="surrogateescape"), 0
+        return path.parent / os.fsdecode(detached[1]), 0
     return path, len(header)
 
 
-def unpacked_size(path: Path) -> int:
-    """The bytes in an image's compressed stream, or in the file if there is none.
-
-    Raises `zlib.error` or `EOFError` if the stream is damaged.
-    """
-    packed = _packed_data(path)
-    if packed is None:
-        return path.stat().st_size
-    size, stream = 0, zlib.decompressobj(_ZLIB_OR_GZIP)
-    with packed[0].open("rb") as file:
-        file.seek(packed[1])
-        while data := stream.unused_data or file.read(_CHUNK):
-            if stream.eof:
-                # Gzip data may come in several pieces.
-                if not data.startswith(b"\x1f"):
-                    break
-                stream = zlib.decompressobj(_ZLIB_OR_GZIP)
-            size += len(stream.decompress(data))
+def unpacked(file: BinaryIO) -> Iterator[bytes]:
+    """The stream in pieces of bounded size. Raises `zlib.error` or `EOFError` if it is damaged."""
+    stream = zlib.decompressobj(_ZLIB_OR_GZIP)
+    while data := (stream.unused_data if stream.eof else stream.unconsumed_tail) or file.read(
+        _CHUNK
+    ):
+        if stream.eof:
+            # Gzip data may come in several pieces.
+            if not data.startswith(b"\x1f"):
+                break
+            stream = zlib.decompressobj(_ZLIB_OR_GZIP)
+        yield stream.decompress(data, 8 * _CHUNK)
+    yield stream.flush()
     if not stream.eof:
         raise EOFError("the compressed data ends too soon")
-    return size
+
+
+def check_packed(path: Path, expected_bytes: int) -> None:
+    """Raise if a NRRD or MetaImage file's compressed data is damaged or too short."""
+    if packed := _packed_data(path):
+        with packed[0].open("rb") as file:
+            file.seek(packed[1])
+            if sum(map(len, unpacked(file))) < expected_bytes:
+                raise EOFError("it holds fewer voxels than its header says")

@@ -1,77 +1,113 @@
-"""CT scans in Hounsfield units, from any supported file or folder."""
+"""CT scans in Hounsfield units, from any supported file or folder.
+
+A DICOM volume is named by its folder or, where that holds several, by any one of its slices.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from ctatlas.files.images import image_ending, read_image, visible
+from ctatlas.files.hounsfield import check_extent, in_hounsfield_units, whole_units
+from ctatlas.files.images import (
+    check_whole,
+    folders_under,
+    gathered,
+    image_ending,
+    images_in,
+    is_dicom,
+    open_image,
+    read_image,
+    visible,
+)
 from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Grid
 from ctatlas.model.volume import Volume
 
-#: Any scan of a patient shows fat or air below the first, and muscle above the second.
-_MUST_SPAN_HU = (-50, 50)
-_SMALLEST_MM = 30
-_LONGEST_MM = 3000
+if TYPE_CHECKING:
+    from ctatlas.files.dicom.stacks import Stack
 
 
 def holds_dicom(path: Path) -> bool:
-    """Whether the path is a folder with DICOM files directly in it."""
-    from ctatlas.files import dicom  # noqa: PLC0415 - pydicom is slow to import
+    """Whether the path is a folder with the images of a DICOM scan directly in it."""
+    if not path.is_dir() or not any(map(is_dicom, visible(path))):
+        return False
+    from ctatlas.files.dicom.series import holds_scan
 
-    return dicom.holds_dicom(path)
+    return holds_scan(path)
+
+
+def dicom_stack(path: Path) -> Stack | None:
+    """The DICOM volume that the path names, or None if the scan is an image file."""
+    if not path.is_dir() and not is_dicom(path):
+        return None
+    from ctatlas.files.dicom.series import find_stack
+
+    return find_stack(path)
+
+
+def scan_files(path: Path) -> list[Path]:
+    """The files that a scan is read from. For one that cannot be read, the path itself."""
+    try:
+        stack = dicom_stack(path)
+    except InputError:
+        return [path]
+    return stack.files if stack else [path]
+
+
+def scan_grid(path: Path) -> Grid:
+    """Where a scan's voxels lie, from its headers alone."""
+    stack = dicom_stack(path)
+    return stack.grid if stack else open_image(path).grid
+
+
+def check_scan(path: Path) -> Grid:
+    """The scan's grid, if nothing is found wrong short of looking at its values."""
+    grid = scan_grid(path)
+    check_extent(grid, path)
+    if path.is_file() and image_ending(path):
+        check_whole(path)
+    return grid
+
+
+def as_ct(volume: Volume, source: object) -> Volume:
+    """A copy of a volume in memory, converted and checked as `read_scan` does it for a file."""
+    array = gathered(map(whole_units, volume.array), len(volume.array))
+    return in_hounsfield_units(Volume(array, volume.grid), source)
 
 
 def read_scan(path: str | Path) -> Volume:
-    """Read a NIfTI, NRRD or MetaImage file or a DICOM folder, as int16 Hounsfield units."""
+    """Read a NIfTI, NRRD or MetaImage file or a DICOM series, as int16 Hounsfield units."""
     path = Path(path)
-    if path.is_dir():
-        from ctatlas.files.dicom import read_series  # noqa: PLC0415
+    if stack := dicom_stack(path):
+        from ctatlas.files.dicom.pixels import read_stack
 
-        scan = read_series(path)
-    else:
-        scan = read_image(path)
-    if scan.array.ndim != 3:
-        raise InputError(f"{path} has several values in each voxel. Give a CT volume.")
-    if scan.grid.extent_mm.min() < _SMALLEST_MM or scan.grid.extent_mm.max() > _LONGEST_MM:
-        extent = " x ".join(f"{length:.3g}" for length in scan.grid.extent_mm)
-        raise InputError(
-            f"{path} spans {extent} mm, but a scan must span {_SMALLEST_MM} to {_LONGEST_MM} mm "
-            "in each direction. Give the whole scan, with its voxel size in millimetres."
-        )
-    array = scan.array
-    if array.dtype.kind == "f":
-        array = np.rint(np.nan_to_num(array, copy=False, nan=-1000), out=array)
-    low, high = array.min(), array.max()
-    if low > _MUST_SPAN_HU[0] or high < _MUST_SPAN_HU[1]:
-        raise InputError(
-            f"{path} holds values from {low:g} to {high:g}, not Hounsfield units: it is rescaled, "
-            "offset, a label map or not CT. Export it from the original DICOM series."
-        )
-    if array.dtype != np.int16:
-        array = np.clip(array, max(low, -32768), min(high, 32767), out=array).astype(np.int16)
-    return Volume(array, scan.grid)
+        return in_hounsfield_units(read_stack(stack), path)
+    return in_hounsfield_units(read_image(path, whole_units), path)
 
 
-def _scans_under(folder: Path) -> list[Path]:
-    found = [folder] if holds_dicom(folder) else []
-    for path in visible(folder):
-        # TotalSegmentator keeps a scan's masks in a folder of this name.
-        if path.is_dir() and path.name != "segmentations":
-            found += _scans_under(path)
-        elif image_ending(path) not in ("", ".seg.nrrd") and path.is_file():
-            found.append(path)
-    return found
+def _scans_under(top: Path) -> list[Path]:
+    found = []
+    for folder in folders_under(top):
+        # TotalSegmentator and nnU-Net keep labels in folders of these names.
+        if not {"segmentations", "labelsTr", "labelsTs"} & set(folder.relative_to(top).parts):
+            found += [folder] * holds_dicom(folder)
+            found += [path for path in images_in(folder) if image_ending(path) != ".seg.nrrd"]
+    return sorted(found)
 
 
 def find_scans(paths: Iterable[str | Path]) -> list[Path]:
-    """The scans among files, DICOM folders and folders of them."""
-    scans = []
+    """The scans among files, DICOM folders and folders of them. Slices of one volume are one."""
+    scans: list[Path] = []
+    slices: set[Path] = set()
     for path in map(Path, paths):
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
+        if path in slices:
+            continue
+        if is_dicom(path):
+            slices.update(scan_files(path))
         found = _scans_under(path) if path.is_dir() else [path]
         if not found:
             raise InputError(f"{path} holds no scan. Give NIfTI, NRRD, MetaImage or DICOM files.")

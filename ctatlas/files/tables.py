@@ -4,21 +4,44 @@ from __future__ import annotations
 
 import csv
 import io
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ctatlas.files.atomic import replacing
+from ctatlas.files.limits import MOST_TEXT_BYTES
 from ctatlas.model.errors import InputError
 
 
 def read_text(path: Path) -> str:
     try:
+        if path.stat().st_size > MOST_TEXT_BYTES:
+            raise InputError(
+                f"{path} is over {MOST_TEXT_BYTES >> 20} MB. Check that it is the right file."
+            )
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content = dict(pairs)
+    for key, value in pairs:
+        if content[key] is not value and content[key] != value:
+            raise ValueError(f"{key!r} is given twice")
+    return content
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Correct it there.") from error
 
 
 def read_table(

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ctatlas.model.anatomy import Terminology
 from ctatlas.model.errors import InputError
 from ctatlas.model.structure import Structure, structure_key
 
@@ -22,15 +23,26 @@ class Outline:
     #: The label values that make it up. If there are none, the file is a mask of it alone.
     values: tuple[int, ...] = ()
     layer: int = 0
+    #: For DICOM contours and segments, the scan on whose slices they are drawn.
+    scan: Path | None = None
+    #: The RT ROI Interpreted Type, such as ORGAN or PTV. Only RT Structure Sets have one.
+    role: str | None = None
+    colour: tuple[int, ...] | None = None
+    terminology: Terminology | None = None
 
 
 @dataclass(frozen=True)
 class Subject:
     """One scan and its labels. A structure without an outline is unknown there."""
 
+    #: Safe to show in a report: `read_cohort` replaces a name that holds a DICOM identifier.
     name: str
     scan: Path
     outlines: tuple[Outline, ...]
+    #: The name that the cohort gave it.
+    local_name: str = ""
+    #: Why its labels cannot be listed, if so. Reading its masks refuses it for this.
+    problem: str = ""
 
 
 @dataclass(frozen=True)
@@ -55,8 +67,10 @@ class Cohort:
             )
             earlier = by_scan.get(subject.scan.resolve(), replace(subject, outlines=()))
             outlines = tuple(dict.fromkeys(earlier.outlines + outlines))
-            by_scan[subject.scan.resolve()] = replace(earlier, outlines=outlines)
-        values = _label_values({outline.name: outline.values for outline in first.values()})
+            by_scan[subject.scan.resolve()] = replace(
+                earlier, outlines=outlines, problem=earlier.problem or subject.problem
+            )
+        values = label_values({outline.name: outline.values for outline in first.values()})
         names = distinct_names([subject.name for subject in by_scan.values()])
         return cls(
             tuple(replace(s, name=name) for s, name in zip(by_scan.values(), names, strict=True)),
@@ -76,12 +90,13 @@ class Cohort:
             for subject in self.subjects
         )
         return Cohort(
-            tuple(subject for subject in subjects if subject.outlines),
+            tuple(subject for subject in subjects if subject.outlines or subject.problem),
             tuple(s for s in self.structures if s.name in kept),
         )
 
 
-def _label_values(wishes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+def label_values(wishes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """For each name its own value, if it has just one and that is free, or else the lowest free."""
     values: dict[str, int] = {}
     for name, wish in wishes.items():
         if len(wish) == 1 and 0 < wish[0] <= _LARGEST_VALUE and wish[0] not in values.values():

@@ -1,0 +1,188 @@
+import shutil
+import struct
+
+import hospital
+import numpy as np
+import pydicom
+import pytest
+from hospital import POSES, ct, enhanced, save, slices
+from making import ORIENTATIONS, reoriented, small_scan, write_dicom
+from pydicom import uid
+from pydicom.encaps import encapsulate
+
+from ctatlas import InputError, Volume, read_scan
+from ctatlas.files.scans import find_scans, scan_files
+
+
+def assert_same(found, expected):
+    assert found.upright().grid.matches(expected.upright().grid)
+    assert np.array_equal(found.upright().array, expected.upright().array)
+
+
+def test_any_axis_order(tmp_path, random):
+    scan = reoriented(small_scan(), *ORIENTATIONS[random.integers(48)])
+    assert_same(read_scan(write_dicom(scan, tmp_path)), small_scan())
+
+
+@pytest.mark.parametrize("pose", POSES)
+def test_any_pose_as_slices_or_as_frames(tmp_path, pose):
+    scan = ct(axes=POSES[pose])
+    assert_same(read_scan(save(slices(scan), tmp_path / "slices")), scan)
+    save([enhanced(slices(scan))], tmp_path / "frames")
+    assert_same(read_scan(tmp_path / "frames"), scan)
+    assert_same(read_scan(tmp_path / "frames" / "IM0"), scan)
+
+
+def lossless_jpeg(pixels):
+    """Process 14 with the first predictor, and a Huffman code of five bits for each size."""
+    values = pixels.astype(int)
+    before = np.c_[np.r_[1 << 15, values[:-1, 0]], values[:, :-1]]
+    bits = ""
+    for step in (values - before).ravel().tolist():
+        size = abs(step).bit_length()
+        bits += f"{size:05b}" + (f"{step + (step < 0) * (2**size - 1):0{size}b}" if size else "")
+    bits += "1" * (-len(bits) % 8)
+    body = int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\0")
+    frame = struct.pack(">HHBHHB3B", 0xFFC3, 11, 16, *pixels.shape, 1, 1, 0x11, 0)
+    table = struct.pack(">HHB", 0xFFC4, 36, 0) + bytes([0] * 4 + [17] + [0] * 11 + [*range(17)])
+    start = struct.pack(">HH6B", 0xFFDA, 8, 1, 1, 0, 1, 0, 0)
+    return b"\xff\xd8" + frame + table + start + body + b"\xff\xd9"
+
+
+def packed(data, syntax):
+    if syntax == uid.JPEGLosslessSV1:
+        frames = data.pixel_array.reshape(-1, data.Rows, data.Columns)
+        data.PixelData = encapsulate([lossless_jpeg(frame) for frame in frames])
+    elif syntax.is_compressed:
+        data.compress(syntax)
+    elif syntax == uid.ExplicitVRBigEndian:
+        data.PixelData = data.pixel_array.byteswap().tobytes()
+    data.file_meta.TransferSyntaxUID = syntax
+    return data
+
+
+@pytest.mark.parametrize(
+    "syntax",
+    [
+        uid.JPEGLosslessSV1,
+        uid.JPEGLSLossless,
+        uid.RLELossless,
+        uid.DeflatedExplicitVRLittleEndian,
+        uid.ImplicitVRLittleEndian,
+        uid.ExplicitVRBigEndian,
+    ],
+    ids=lambda syntax: syntax.keyword,
+)
+def test_any_transfer_syntax(tmp_path, syntax):
+    scan = ct((64, 48, 11))
+    assert_same(read_scan(save([packed(s, syntax) for s in slices(scan)], tmp_path / "a")), scan)
+    assert_same(read_scan(save([packed(enhanced(slices(scan)), syntax)], tmp_path / "b")), scan)
+    path = tmp_path / "a" / "IM3"
+    path.write_bytes(path.read_bytes()[:-900])
+    with pytest.raises(InputError, match="IM3 is damaged or cut short"):
+        read_scan(tmp_path / "a")
+
+
+def test_old_files_without_a_preamble_or_an_ending(tmp_path):
+    for n, data in enumerate(slices(ct())):
+        data.file_meta = pydicom.dataset.FileMetaDataset()
+        pydicom.dcmwrite(tmp_path / str(n), data, implicit_vr=True, little_endian=True)
+    assert_same(read_scan(tmp_path), ct())
+
+
+@pytest.mark.parametrize("padding", [-2048, -3024, 30000])
+def test_padding_becomes_air(tmp_path, padding):
+    scan = ct()
+    scan.array[:, :3] = padding
+    series = slices(scan)
+    for data in series:
+        data.add_new("PixelPaddingValue", "SS", padding + 1024)
+    scan.array[:, :3] = -1024
+    assert_same(read_scan(save(series, tmp_path)), scan)
+
+
+def test_what_lies_beside_a_series_is_passed_over(tmp_path):
+    series = slices(ct())
+    folder = save(series, tmp_path / "patient" / "study" / "series")
+    save(slices(ct(seed=1), ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"]), folder, "scout")
+    save(slices(ct(seed=2), Modality="MR"), folder, "mr")
+    save(slices(ct(seed=3))[:2], folder, "bolus")
+    hospital.rtstruct(series, tmp_path / "patient" / "study" / "contours" / "RS.dcm", {})
+    (folder / "notes.txt").write_text("hello")
+    shutil.copy(folder / "IM3", folder / "IM3 (copy)")
+    assert_same(read_scan(tmp_path), ct())
+    assert find_scans([tmp_path]) == [folder]
+
+
+def test_an_mr_series_is_refused_as_such(tmp_path):
+    with pytest.raises(InputError, match="DICOM MR, not CT"):
+        read_scan(save(slices(ct(), Modality="MR"), tmp_path))
+
+
+@pytest.mark.parametrize("shift", [0, 0.5, 7.2])
+@pytest.mark.parametrize("differs", ["series", "acquisition", "only numbering"])
+def test_two_volumes_are_listed_and_each_is_chosen_by_a_slice(tmp_path, shift, differs):
+    first, second = slices(ct()), slices(ct(seed=1), np.arange(12) + shift)
+    for one, other in zip(first, second, strict=True):
+        if differs != "series":
+            other.SeriesInstanceUID = one.SeriesInstanceUID
+            other.FrameOfReferenceUID = one.FrameOfReferenceUID
+        if differs == "acquisition":
+            one.AcquisitionNumber, other.AcquisitionNumber = 1, 2
+        if differs == "only numbering":
+            other.InstanceNumber += 12
+    save(first, tmp_path, "a"), save(second, tmp_path, "b")
+    with pytest.raises(InputError, match=r"(?s)2 CT volumes. To choose one.*a0.*12 slices.*b0"):
+        read_scan(tmp_path)
+    assert_same(read_scan(tmp_path / "a7"), ct())
+    assert np.array_equal(read_scan(tmp_path / "b2").array, ct(seed=1).array)
+    assert set(scan_files(tmp_path / "b2")) == set(tmp_path.glob("b*"))
+    assert find_scans(sorted(tmp_path.iterdir())) == [tmp_path / "a0", tmp_path / "b0"]
+
+
+@pytest.mark.parametrize("shift", [0, 0.25])
+def test_volumes_that_nothing_tells_apart_are_never_interleaved(tmp_path, shift):
+    planes = np.repeat(np.arange(6.0), 2) + np.tile([0, shift], 6)
+    with pytest.raises(InputError, match="more than one acquisition"):
+        read_scan(save(slices(ct(), planes), tmp_path))
+
+
+def test_an_axial_scan_in_many_acquisitions_is_one_volume(tmp_path):
+    series = slices(ct())
+    for n, data in enumerate(series):
+        data.AcquisitionNumber = 9 - n // 2
+    assert_same(read_scan(save(series, tmp_path)), ct())
+
+
+@pytest.mark.parametrize("pose", ["feet first", "tilted"])
+@pytest.mark.parametrize(
+    "planes",
+    [
+        [0, 1, 2, 3, 5, 6, 7, 8, 9, 12, 13, 14],
+        [0, 2, 4, 6, 7, 8, 9, 10, 11, 13, 15, 17],
+        [0, 1, 2, 3, 4, 5, 6.67, 8.33, 10, 11.67, 13.33, 15.4],
+    ],
+)
+def test_uneven_slices_are_read_at_their_true_places(tmp_path, caplog, pose, planes):
+    grid = ct(axes=POSES[pose]).grid
+    ramp = np.rint(np.array(planes) * 90 - 900).astype(np.int16)[:, None, None]
+    series = slices(Volume(np.broadcast_to(ramp, grid.shape), grid), planes)
+    found = read_scan(save(series, tmp_path))
+    true_k = grid.to_index(found.grid.points_lps())[..., 2]
+    assert np.abs(found.array - (true_k * 90 - 900)).max() <= 1
+    assert np.allclose([true_k.min(), true_k.max()], [0, planes[-1]], atol=1e-3)
+    assert "interpolated" in caplog.text
+
+
+def test_a_gap_too_wide_to_bridge_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"gap of 15 mm after IM\d+: slices are missing"):
+        read_scan(save(slices(ct(), [0, 1, 2, 3, 4, 5, 10, 11, 12, 13, 14, 15]), tmp_path))
+
+
+def test_a_slice_cut_anywhere_is_refused_by_name(tmp_path):
+    path = save(slices(ct()), tmp_path) / "IM3"
+    whole = path.read_bytes()
+    for kept in [*range(0, len(whole) - 950, 7), len(whole) - 2]:
+        path.write_bytes(whole[:kept])
+        with pytest.raises(InputError, match="IM3 is"):
+            read_scan(tmp_path)

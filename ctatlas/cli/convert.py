@@ -1,0 +1,67 @@
+"""`ctatlas check` and `convert`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import ctatlas
+from ctatlas.cli import options
+from ctatlas.cli.display import progress_bar
+from ctatlas.model.segments import volume_ml
+
+_ALIASES = "a CSV table of alias and structure, for local names"
+
+
+def check(arguments: Namespace) -> int:
+    """List each subject's structures and problems, without building anything."""
+    with progress_bar(quiet=arguments.quiet) as progress:
+        checks = ctatlas.check_cohort(
+            *arguments.cohorts,
+            aliases=arguments.aliases,
+            voxels=not arguments.quick,
+            out=arguments.output,
+            progress=progress,
+        )
+    for found in checks:
+        print(f"{found.entry.name}: {', '.join(found.structures) or 'no labels'}")
+        for line in [*(f"Problem: {problem}" for problem in found.problems), *found.notes]:
+            print(f"  {line}")
+    bad = sum(bool(found.problems) for found in checks)
+    print(f"{len(checks) - bad} of {len(checks)} can be used.")
+    return int(bad > 0)
+
+
+def convert(arguments: Namespace) -> None:
+    """Convert labels to or from RTSTRUCT, DICOM SEG, a Slicer segmentation or a label map."""
+    with progress_bar(quiet=arguments.quiet) as progress:
+        segments = ctatlas.convert_labels(
+            arguments.labels,
+            arguments.output,
+            arguments.scan,
+            structures=arguments.structures,
+            names=arguments.names,
+            naming=ctatlas.Naming(arguments.local_names, arguments.aliases),
+            progress=progress,
+        )
+    for segment in segments:
+        print(f"{segment.value:5}  {segment.name:24} {volume_ml(segment.mask):9.1f} ml")
+    print(f"Written: {arguments.output}")
+
+
+def add_commands(group: Any) -> None:
+    command = options.add_command(group, check)
+    command.add_argument("cohorts", metavar="COHORT", nargs="+", help="a cohort's folder or table")
+    command.add_argument("-o", "--output", metavar="TABLE.csv", help="also write the findings here")
+    command.add_argument("--aliases", metavar="TABLE", help=_ALIASES)
+    command.add_argument("--quick", action="store_true", help="read headers only")
+
+    command = options.add_command(group, convert)
+    command.add_argument("labels", metavar="LABELS", help="a label file, or a folder of masks")
+    options.add_output(command, "OUT", ".dcm (RTSTRUCT), .seg.dcm (SEG), .seg.nrrd or .nii.gz")
+    command.add_argument("--scan", type=Path, help="the scan; for a DICOM result, its DICOM series")
+    options.add_structures(command)
+    command.add_argument("--names", metavar="JSON", help="a dataset.json that names label values")
+    command.add_argument("--aliases", metavar="TABLE", help=_ALIASES)
+    command.add_argument("--local-names", action="store_true", help="do not rename to TG-263")

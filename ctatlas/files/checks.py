@@ -1,0 +1,162 @@
+"""Lists what is wrong with each subject of a cohort, before anything is built."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ctatlas.files.atomic import check_ending, check_output
+from ctatlas.files.cohorts import subject_of
+from ctatlas.files.images import check_whole, image_ending, open_image
+from ctatlas.files.label_names import read_aliases
+from ctatlas.files.labels import read_masks
+from ctatlas.files.listing import Entry, list_cohort
+from ctatlas.files.scans import check_scan, dicom_stack, read_scan
+from ctatlas.files.tables import write_table
+from ctatlas.jobs.progress import SILENT, Progress
+from ctatlas.model.cohort import Cohort, Subject
+from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Grid
+from ctatlas.model.naming import anatomy_only
+from ctatlas.model.segments import on_grid
+from ctatlas.model.structure import other_side, structure_key
+from ctatlas.model.volume import Volume
+
+_APART_MM = 25
+
+
+@dataclass(frozen=True)
+class Check:
+    """What was found in one row of a cohort. A row with problems cannot be used."""
+
+    entry: Entry
+    structures: tuple[str, ...]
+    problems: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems.append(str(error))
+    except OSError as error:
+        problems.append(f"{error.filename} cannot be read: {error.strerror}. Check the file.")
+
+
+def _geometry_notes(scan: Path, grid: Grid) -> Iterator[str]:
+    stack = dicom_stack(scan)
+    if stack and not np.array_equal(stack.planes, np.arange(grid.size[2])):
+        yield "Its slices are unevenly spaced or some are missing, so it is interpolated."
+    if grid.voxel_ml * 1000 < 0.999 * grid.spacing_mm.prod():
+        yield "Its grid is sheared, as by a tilted gantry, and is read as such."
+
+
+def _header_problems(subject: Subject, grid: Grid | None) -> list[str]:
+    problems: list[str] = []
+    for path in dict.fromkeys(o.path for o in subject.outlines if image_ending(o.path)):
+        with _noting(problems):
+            check_whole(path)
+            corners = open_image(path).grid.corners_lps()
+            if grid and 0 in grid.cropped(grid.window_around(corners)).size:
+                problems.append(
+                    f"{path} lies outside {subject.scan}. Check that these labels belong to this "
+                    "scan and have its origin and orientation."
+                )
+    contours = Counter(o.name for o in subject.outlines if o.role is not None)
+    return problems + [
+        f"{subject.outlines[0].path} has {name} under two spellings. Remove one of the two, or "
+        "leave it out in an alias table."
+        for name, count in contours.items()
+        if count > 1
+    ]
+
+
+def _voxel_problems(subject: Subject, scan: Volume, masks: dict[str, Volume]) -> Iterator[str]:
+    if subject.outlines and not masks:
+        yield f"{subject.outlines[0].path} is empty for every structure. Check its label values."
+    air = max(int(scan.array.min()), -950)
+    for name, mask in masks.items():
+        inside = on_grid(mask, scan.grid)
+        if (
+            not inside
+            or not (scan.around(inside.grid.corners_lps()).array[inside.array] > air).any()
+        ):
+            path = next(outline.path for outline in subject.outlines if outline.name == name)
+            yield f"{path} has {name} outside the patient. Check that it belongs to {subject.scan}."
+
+
+def _side_notes(masks: dict[str, Volume]) -> Iterator[str]:
+    """Only registration can tell swapped sides from a pose that the header does not record."""
+    across = {structure_key(name): mask.grid.centre_lps[0] for name, mask in masks.items()}
+    for key, left in across.items():
+        if key.startswith("left ") and left < across.get(other_side(key), left) - _APART_MM:
+            yield (
+                f"Its {key} lies on the right. Unless the patient lay prone or feet first without "
+                "the header saying so, the sides are swapped and a build will refuse it."
+            )
+
+
+def check_subject(
+    entry: Entry, aliases: str | Path | None = None, *, voxels: bool = False
+) -> Check:
+    """Every problem of one row: from its headers, which is quick, or also from its `voxels`.
+
+    A row without labels is checked as a scan alone.
+    """
+    table, problems = read_aliases(aliases), [entry.problem] * bool(entry.problem)
+    notes: list[str] = []
+    grid, structures = None, []
+    subject = Subject(entry.name, entry.scan or Path(), ())
+    if entry.scan:
+        with _noting(problems):
+            grid = check_scan(entry.scan)
+            notes += _geometry_notes(entry.scan, grid)
+        with _noting(problems):
+            kept, left_out = anatomy_only([subject_of(replace(entry, problem=""))], table)
+            subject = Cohort.merged(kept).subjects[0]
+            structures, notes = [outline.name for outline in subject.outlines], notes + left_out
+            problems += _header_problems(subject, grid)
+    if voxels and not problems:
+        scan, masks = None, None
+        with _noting(problems):
+            scan = read_scan(subject.scan)
+        with _noting(problems):
+            masks = read_masks(subject.outlines)
+            structures = list(masks)
+        if scan and masks is not None:
+            problems += _voxel_problems(subject, scan, masks)
+            notes += _side_notes(masks)
+    return Check(
+        entry, tuple(dict.fromkeys(structures)), tuple(dict.fromkeys(problems)), tuple(notes)
+    )
+
+
+def check_cohort(
+    *paths: str | Path,
+    aliases: str | Path | None = None,
+    voxels: bool = False,
+    out: str | Path | None = None,
+    progress: Progress = SILENT,
+) -> list[Check]:
+    """`check_subject` for each row of the cohorts, in order. `out` gets them as a CSV table."""
+    if out:
+        check_ending(Path(out), ".csv")
+        check_output(Path(out), [Path(path) for path in (*paths, aliases) if path])
+    entries = [entry for path in paths for entry in list_cohort(path)]
+    if not entries:
+        raise InputError(f"{paths[0]} lists no scan. Add at least one.")
+    checks = progress.map(lambda e: check_subject(e, aliases, voxels=voxels), entries, "Checking")
+    if out:
+        rows = [
+            (c.entry.name, ", ".join(c.structures), "\n".join(c.problems), "\n".join(c.notes))
+            for c in checks
+        ]
+        write_table(Path(out), ["subject", "structures", "problems", "notes"], rows)
+    return checks

@@ -1,0 +1,198 @@
+"""Writes segments as an RT Structure Set or a Segmentation that refers to their CT series."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydicom import uid
+from pydicom.dataset import Dataset, FileMetaDataset
+
+import ctatlas
+from ctatlas.files.dicom.contours import CONTOUR_DATA
+from ctatlas.files.dicom.headers import parsing, read_dataset
+from ctatlas.files.dicom.polygons import traced
+from ctatlas.files.dicom.stacks import Stack
+from ctatlas.model.anatomy import Code
+from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Array
+from ctatlas.model.naming import role_by_name
+from ctatlas.model.segments import Segment, window_in
+
+_LOG = logging.getLogger(__name__)
+
+PRODUCT = "CTAtlas"
+DESCRIPTION = "CTAtlas, for research: check before use"
+SERIES_NUMBER = 900
+
+#: A result must have these, if only empty.
+_PATIENT_AND_STUDY = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime"),
+    *("StudyID", "AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
+)
+_IF_PRESENT = (
+    *("IssuerOfPatientID", "StudyDescription", "PatientIdentityRemoved"),
+    *("DeidentificationMethod", "DeidentificationMethodCodeSequence"),
+)
+_UIDS = ("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "SeriesInstanceUID")
+_STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
+
+
+def item(**values: Any) -> Dataset:
+    data = Dataset()
+    for keyword, value in values.items():
+        setattr(data, keyword, value)
+    return data
+
+
+def code_item(code: Code) -> Dataset:
+    value = {"LongCodeValue" if len(code.value) > 16 else "CodeValue": code.value}
+    return item(**value, CodingSchemeDesignator=code.scheme, CodeMeaning=short(code.meaning))
+
+
+def short(text: str, most_bytes: int = 64) -> str:
+    """Text as a DICOM string can hold it."""
+    return " ".join(text.replace("\\", "/").split()).encode()[:most_bytes].decode(errors="ignore")
+
+
+def source_header(path: Path) -> Dataset:
+    """A slice's header, if it has what a result needs to refer to it."""
+    with parsing(path):
+        data = read_dataset(path, pixels=False)
+        data.decode()
+    if missing := [keyword for keyword in (*_UIDS, "FrameOfReferenceUID") if not data.get(keyword)]:
+        raise InputError(
+            f"{path} has no {missing[0]}, so a DICOM result cannot refer to it. Export the series "
+            "again with its UIDs, or write .seg.nrrd."
+        )
+    for keyword in _PATIENT_AND_STUDY:
+        setattr(data, keyword, data.get(keyword))
+    return data
+
+
+def on_slices(segment: Segment, stack: Stack) -> Iterator[tuple[int, tuple[slice, ...], Array]]:
+    """For each slice that shows the segment: its number in the stack, a window and the pixels."""
+    if segment.mask is None:
+        return
+    depth, *window = window_in(segment.mask, stack.grid)
+    shown = False
+    for n, k in enumerate(np.rint(stack.planes).astype(int) - depth.start):
+        if 0 <= k < len(segment.mask.array) and segment.mask.array[k].any():
+            shown = True
+            yield n, tuple(window), segment.mask.array[k]
+    if not shown:
+        _LOG.warning("%s lies wholly between two slices, and is written empty.", segment.name)
+
+
+def save(data: Dataset, path: Path) -> None:
+    """Older planning systems do not know UTF-8, so it is used only where Latin-1 will not do."""
+    texts = "".join(str(e.value) for e in data.iterall() if e.VR in ("PN", "LO", "SH", "ST", "LT"))
+    data.SpecificCharacterSet = "ISO_IR 100" if max(texts) < "\u0100" else "ISO_IR 192"
+    data.PatientName = str(data.PatientName or "")
+    data.ReferringPhysicianName = str(data.ReferringPhysicianName or "")
+    data.save_as(path, enforce_file_format=True)
+
+
+def _image(stack: Stack, n: int, source: Dataset) -> Dataset:
+    piece = stack.slices[n]
+    image = item(ReferencedSOPClassUID=source.SOPClassUID, ReferencedSOPInstanceUID=piece.uid)
+    if "NumberOfFrames" in source:
+        image.ReferencedFrameNumber = piece.frame + 1
+    return image
+
+
+def _contours(segment: Segment, stack: Stack, source: Dataset) -> Iterator[Dataset]:
+    for n, (rows, columns), pixels in on_slices(segment, stack):
+        piece = stack.slices[n]
+        for polygon in traced(pixels):
+            points = (
+                piece.position_lps + np.add(polygon, (columns.start, rows.start)) @ piece.axes_mm.T
+            )
+            contour = item(
+                ContourImageSequence=[_image(stack, n, source)],
+                ContourGeometricType="CLOSED_PLANAR",
+                NumberOfContourPoints=len(points),
+            )
+            # As bytes, pydicom makes no object of each number. Implicit VR does not store the "OB".
+            text = "\\".join(map(repr, points.round(4).ravel().tolist())).encode()
+            contour.add_new(CONTOUR_DATA, "OB", text + b" " * (len(text) % 2))
+            yield contour
+
+
+def _add_roi(data: Dataset, segment: Segment, contours: list[Dataset], *, automatic: bool) -> None:
+    number, terms = len(data.StructureSetROISequence) + 1, segment.terminology
+    roi = item(
+        ROINumber=number,
+        ReferencedFrameOfReferenceUID=data.FrameOfReferenceUID,
+        ROIName=short(segment.name),
+        ROIGenerationAlgorithm="AUTOMATIC" if automatic else "",
+    )
+    if segment.note:
+        roi.ROIDescription = short(segment.note, 1024)
+    drawn = item(ReferencedROINumber=number, ROIDisplayColor=list(segment.colour))
+    if contours:
+        drawn.ContourSequence = contours
+    kind = code_item(terms.type)
+    if terms.modifier:
+        kind.SegmentedPropertyTypeModifierCodeSequence = [code_item(terms.modifier)]
+    observation = item(
+        ObservationNumber=number,
+        ReferencedROINumber=number,
+        RTROIInterpretedType=role_by_name(segment.name) or "ORGAN" * automatic,
+        ROIInterpreter="",
+        SegmentedPropertyCategoryCodeSequence=[code_item(terms.category)],
+        RTROIIdentificationCodeSequence=[kind],
+    )
+    data.StructureSetROISequence.append(roi)
+    data.ROIContourSequence.append(drawn)
+    data.RTROIObservationsSequence.append(observation)
+
+
+def write_rtstruct(
+    segments: Sequence[Segment], stack: Stack, path: Path, *, automatic: bool
+) -> None:
+    """Contours on the series' own slices. A segment that is empty is a region without any."""
+    source, now = source_header(stack.slices[0].path), datetime.now()
+    series = item(
+        SeriesInstanceUID=source.SeriesInstanceUID,
+        ContourImageSequence=[_image(stack, n, source) for n in range(len(stack.slices))],
+    )
+    study = item(
+        ReferencedSOPClassUID=_STUDY_CLASS,
+        ReferencedSOPInstanceUID=source.StudyInstanceUID,
+        RTReferencedSeriesSequence=[series],
+    )
+    space = item(FrameOfReferenceUID=source.FrameOfReferenceUID, RTReferencedStudySequence=[study])
+    copied = (*_PATIENT_AND_STUDY, *_IF_PRESENT, "StudyInstanceUID", "FrameOfReferenceUID")
+    data = item(
+        **{keyword: source.get(keyword) for keyword in copied if keyword in source},
+        SOPClassUID=uid.RTStructureSetStorage,
+        SOPInstanceUID=uid.generate_uid(None),
+        SeriesInstanceUID=uid.generate_uid(None),
+        Modality="RTSTRUCT",
+        SeriesNumber=SERIES_NUMBER,
+        SeriesDescription=DESCRIPTION,
+        InstanceNumber=1,
+        OperatorsName="",
+        Manufacturer=PRODUCT,
+        ManufacturerModelName=PRODUCT,
+        SoftwareVersions=ctatlas.__version__,
+        StructureSetLabel=PRODUCT,
+        StructureSetDate=f"{now:%Y%m%d}",
+        StructureSetTime=f"{now:%H%M%S}",
+        ApprovalStatus="UNAPPROVED",
+        ReferencedFrameOfReferenceSequence=[space],
+        StructureSetROISequence=[],
+        ROIContourSequence=[],
+        RTROIObservationsSequence=[],
+    )
+    for segment in segments:
+        _add_roi(data, segment, list(_contours(segment, stack, source)), automatic=automatic)
+    data.file_meta = FileMetaDataset()
+    # With explicit VR, a contour could be no longer than 64 kB.
+    data.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
+    save(data, path)

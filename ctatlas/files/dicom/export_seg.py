@@ -1,0 +1,86 @@
+"""Writes segments as a binary DICOM Segmentation, through highdicom."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import highdicom
+import numpy as np
+from pydicom import uid
+from pydicom.sr.coding import Code
+
+import ctatlas
+from ctatlas.files.dicom import export
+from ctatlas.files.dicom.stacks import Stack
+from ctatlas.model.grid import Array
+from ctatlas.model.segments import Segment
+
+_FAMILY = Code("123110", "DCM", "Artificial Intelligence")
+
+
+def _description(
+    number: int, segment: Segment, *, automatic: bool
+) -> highdicom.seg.SegmentDescription:
+    terms = segment.terminology
+    category, kind = (Code(c.value, c.scheme, export.short(c.meaning)) for c in terms[:2])
+    description = highdicom.seg.SegmentDescription(
+        number,
+        export.short(segment.name),
+        category,
+        kind,
+        "AUTOMATIC" if automatic else "SEMIAUTOMATIC",
+        highdicom.AlgorithmIdentificationSequence(export.PRODUCT, _FAMILY, ctatlas.__version__),
+        display_color=highdicom.color.CIELabColor.from_rgb(*segment.colour),
+    )
+    if terms.modifier:
+        stored = description.SegmentedPropertyTypeCodeSequence[0]
+        stored.SegmentedPropertyTypeModifierCodeSequence = [export.code_item(terms.modifier)]
+    if segment.note:
+        description.SegmentDescription = export.short(segment.note, 1024)
+    return description
+
+
+def _pixels(segments: Sequence[Segment], stack: Stack, frames: Sequence[int], count: int) -> Array:
+    """Segment numbers as [frame, row, column], or if any overlap one more axis of segments."""
+    parts = [list(export.on_slices(segment, stack)) for segment in segments]
+    numbers = np.zeros((count, *stack.grid.shape[1:]), np.min_scalar_type(len(segments)))
+    overlap = False
+    for number, own in enumerate(parts, 1):
+        for n, window, pixels in own:
+            overlap = overlap or numbers[frames[n]][window][pixels].any()
+            numbers[frames[n]][window][pixels] = number
+    if not overlap:
+        return numbers
+    # Segment by segment in memory, so that the pages of empty slices are never touched.
+    masks = np.zeros((len(segments), *numbers.shape), np.uint8)
+    for mask, own in zip(masks, parts, strict=True):
+        for n, window, pixels in own:
+            mask[frames[n]][window] = pixels
+    return np.moveaxis(masks, 0, -1)
+
+
+def write_seg(segments: Sequence[Segment], stack: Stack, path: Path, *, automatic: bool) -> None:
+    """One frame for each slice that shows a segment. Segments are numbered in order."""
+    sources = [export.source_header(file) for file in stack.files]
+    counts = [int(source.get("NumberOfFrames") or 1) for source in sources]
+    first = dict(zip(stack.files, np.cumsum([0, *counts]).tolist(), strict=False))
+    for source in sources:
+        source.SliceThickness = source.get("SliceThickness") or f"{stack.grid.spacing_mm[2]:.6g}"
+    data = highdicom.seg.Segmentation(
+        sources,
+        _pixels(segments, stack, [first[s.path] + s.frame for s in stack.slices], sum(counts)),
+        "BINARY",
+        [_description(n, segment, automatic=automatic) for n, segment in enumerate(segments, 1)],
+        series_instance_uid=uid.generate_uid(None),
+        series_number=export.SERIES_NUMBER + 1,
+        sop_instance_uid=uid.generate_uid(None),
+        instance_number=1,
+        manufacturer=export.PRODUCT,
+        manufacturer_model_name=export.PRODUCT,
+        software_versions=ctatlas.__version__,
+        device_serial_number="0",
+        content_label=export.PRODUCT.upper(),
+        series_description=export.DESCRIPTION,
+    )
+    export.save(data, path)

@@ -1,0 +1,140 @@
+"""RT Structure Sets and Segmentations as labels, and the scans that they belong to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydicom.dataelem import RawDataElement
+from pydicom.dataset import Dataset
+
+from ctatlas.files.dicom.contours import list_rois, read_rois
+from ctatlas.files.dicom.frames import list_segments, read_segments
+from ctatlas.files.dicom.headers import LABEL_MODALITIES, parsing, read_dataset, read_header
+from ctatlas.files.dicom.series import address, stacks_in
+from ctatlas.files.dicom.stacks import Stack
+from ctatlas.files.images import folders_under
+from ctatlas.files.privacy import identifiers_in, without
+from ctatlas.files.scans import dicom_stack, scan_grid
+from ctatlas.model.cohort import Outline
+from ctatlas.model.errors import InputError
+from ctatlas.model.structure import anatomy_of
+from ctatlas.model.volume import Volume
+
+
+@dataclass(frozen=True)
+class _References:
+    """The UIDs of what a label file was drawn on."""
+
+    slices: set[str]
+    series: set[str]
+    spaces: set[str]
+
+    def likeness(self, stack: Stack) -> tuple[int, bool, bool]:
+        first = stack.slices[0]
+        shared = sum(piece.uid in self.slices for piece in stack.slices)
+        return shared, first.series in self.series, first.space in self.spaces
+
+
+def _below(items: Iterable[Dataset], *sequences: str) -> list[Dataset]:
+    found = list(items)
+    for sequence in sequences:
+        found = [inner for item in found for inner in item.get(sequence) or []]
+    return found
+
+
+def _references(data: Dataset) -> _References:
+    def values(items: Iterable[Dataset], keyword: str) -> set[str]:
+        return {str(item.get(keyword)) for item in items if item.get(keyword)}
+
+    spaces = _below([data], "ReferencedFrameOfReferenceSequence")
+    series = _below(spaces, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
+    series += _below([data], "ReferencedSeriesSequence")
+    slices = _below(series, "ContourImageSequence") + _below(series, "ReferencedInstanceSequence")
+    rois = values(_below([data], "StructureSetROISequence"), "ReferencedFrameOfReferenceUID")
+    return _References(
+        values(slices, "ReferencedSOPInstanceUID"),
+        values(series, "SeriesInstanceUID"),
+        rois or values([data, *spaces], "FrameOfReferenceUID"),
+    )
+
+
+def _open(path: Path) -> Dataset:
+    modality = read_header(path).modality
+    if modality not in LABEL_MODALITIES:
+        raise InputError(f"{path} is DICOM {modality}, not labels. Give an RTSTRUCT or a SEG file.")
+    data = read_dataset(path)
+    # pydicom reads as much of a long element as there is.
+    for element in map(data.get_item, list(data.keys())):
+        sized = isinstance(element, RawDataElement) and element.length % 0xFFFFFFFF
+        if sized and len(element.value or b"") < sized:
+            raise EOFError("an element is cut short")
+    if ("PixelData" if modality == "SEG" else "ROIContourSequence") not in data:
+        raise EOFError("the labels are missing")
+    return data
+
+
+def source_among(path: Path, stacks: Sequence[Stack]) -> Stack | None:
+    """The volume that a label file was drawn on, by its slices, its series or its coordinates."""
+    with parsing(path):
+        references = _references(read_dataset(path, pixels=False))
+    scores = [references.likeness(stack) for stack in stacks]
+    best = [
+        s for s, score in zip(stacks, scores, strict=True) if any(score) and score == max(scores)
+    ]
+    if len(best) > 1:
+        raise InputError(
+            f"{path} fits several CT volumes, such as {address(best[0])} and {address(best[1])}. "
+            "Say which is its scan, in a cohort table or with --scan."
+        )
+    return best[0] if best else None
+
+
+def source_beside(path: Path) -> Path | None:
+    """The scan of a label file, if it is in the same folder, below it or in a folder next to it."""
+    home = path.absolute().parent
+    for folders in ([home], folders_under(home, depth=2), folders_under(home.parent, depth=1)):
+        try:
+            stacks = [stack for folder in folders for stack in stacks_in(folder)]
+        except PermissionError:
+            return None
+        if stack := source_among(path, stacks):
+            return address(stack)
+    return None
+
+
+def list_dicom_outlines(path: Path, scan: Path | None) -> list[Outline]:
+    """The file's structures, if it belongs to the scan. Without one, the scan is looked for."""
+    with parsing(path):
+        data = _open(path)
+        outlines = list((list_segments if data.Modality == "SEG" else list_rois)(path, data))
+        references, identifiers = _references(data), identifiers_in(data)
+    scan = scan or source_beside(path)
+    stack = dicom_stack(scan) if scan else None
+    if (
+        stack
+        and references.spaces
+        and stack.slices[0].space
+        and not any(references.likeness(stack))
+    ):
+        raise InputError(
+            f"{path} was not drawn on {scan}: their frames of reference differ. "
+            "Give the series that it was drawn on."
+        )
+    names = [o.name if anatomy_of(o.name) else without(o.name, identifiers, "x") for o in outlines]
+    return [
+        replace(outline, name=" ".join(name.split()), scan=scan)
+        for outline, name in zip(outlines, names, strict=True)
+    ]
+
+
+def read_dicom_masks(outlines: Sequence[Outline]) -> Iterator[Volume | None]:
+    """The masks of outlines that are all in one file."""
+    path, scan = outlines[0].path, outlines[0].scan
+    stack = dicom_stack(scan) if scan else None
+    grid = stack.grid if stack else scan_grid(scan) if scan else None
+    with parsing(path):
+        data = _open(path)
+        read = read_segments if data.Modality == "SEG" else read_rois
+        yield from read(data, outlines, grid, stack.planes if stack else None)

@@ -1,0 +1,57 @@
+"""Pairs the CT series in a tree of folders with the RTSTRUCT and SEG files drawn on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ctatlas.files.dicom.labels import source_among
+from ctatlas.files.dicom.series import address, label_files, stacks_in
+from ctatlas.files.dicom.stacks import Stack
+from ctatlas.files.images import folders_under, stem
+from ctatlas.model.errors import InputError
+
+#: A name, the scan, its labels, and what is wrong.
+Row = tuple[str, Path | None, Path | None, str]
+
+
+def _shared(first: Path, second: Path) -> int:
+    return len(set(first.parents) & set(second.parents))
+
+
+def patients_in(top: Path) -> Iterator[Row]:
+    """A row for each label file, and one for each patient's folder that has a scan but none."""
+
+    def name(path: Path) -> str:
+        parts = path.relative_to(top).parts
+        return parts[0] if len(parts) > 1 else stem(top)
+
+    stacks: list[Stack] = []
+    labels, named, damaged = [], set(), set()
+    for folder in folders_under(top):
+        try:
+            stacks += stacks_in(folder)
+            labels += label_files(folder)
+        except InputError:
+            # Reading this row names the damaged file.
+            damaged.add(name(folder / "file"))
+            yield name(folder / "file"), folder, folder, ""
+    for path in (path for path in labels if name(path) not in damaged):
+        # Nearest first: patients made from one template may share their frame of reference.
+        nearness = [_shared(path, stack.slices[0].path) for stack in stacks]
+        source, problem = (
+            None,
+            f"{path} belongs to no CT series here. Add it, or move the file out.",
+        )
+        try:
+            for depth in sorted(set(nearness), reverse=True):
+                near = [s for s, own in zip(stacks, nearness, strict=True) if own == depth]
+                source = source or source_among(path, near)
+        except InputError as error:
+            problem = str(error)
+        named.add(own_name := name(source.slices[0].path if source else path))
+        yield own_name, address(source) if source else None, path, "" if source else problem
+    for stack in stacks:
+        if (own_name := name(stack.slices[0].path)) not in named | damaged:
+            named.add(own_name)
+            yield own_name, address(stack), None, ""

@@ -1,0 +1,68 @@
+"""Between a slice's pixels and closed polygons. Points are (column, row), in pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ctatlas.model.grid import Array
+
+#: From a pixel across each of its sides, clockwise, as (column, row).
+_ACROSS = np.array([(0, -1), (1, 0), (0, 1), (-1, 0)])
+_RIGHT, _LEFT = 1, 3
+
+
+def filled(polygons: Iterable[Array], shape: tuple[int, int]) -> Array:
+    """The pixels whose centres lie inside an odd number of the polygons."""
+    crossings = np.zeros((shape[0], shape[1] + 1), bool)
+    for start in polygons:
+        end = np.roll(start, -1, axis=0)
+        low, high = np.sort(np.ceil([start[:, 1], end[:, 1]]).clip(0, shape[0]).astype(int), axis=0)
+        edges = np.repeat(np.arange(len(start)), high - low)
+        rows = np.arange(len(edges)) - (np.cumsum(high - low) - high)[edges]
+        (x, y), (dx, dy) = start[edges].T, (end - start)[edges].T
+        columns = np.ceil(x + (rows - y) / dy * dx).clip(0, shape[1]).astype(int)
+        np.logical_xor.at(crossings, (rows, columns), True)
+    return np.asarray(np.logical_xor.accumulate(crossings, axis=1)[:, :-1])
+
+
+def _cut_to_holes(inside: Array, walls: Array) -> None:
+    """Join each hole to what is outside above it, by a slit between two columns of pixels."""
+    from scipy.ndimage import find_objects, label
+
+    outside, _ = label(~inside, np.ones((3, 3)))
+    for number, (rows, _) in enumerate(find_objects(outside)[1:], 2):
+        row, column = rows.start - 1, int(np.argmax(outside[rows.start] == number))
+        while inside[row, column - 1] and inside[row, column]:
+            walls[row, column - 1, _RIGHT] = walls[row, column, _LEFT] = True
+            row -= 1
+
+
+def traced(pixels: Array) -> Iterator[Array]:
+    """One polygon for each island, through the midpoints between pixels inside and outside.
+
+    Holes are reached by slits of no width, the keyhole technique of DICOM PS3.3 C.8.8.6.3. No two
+    polygons overlap, so it does not matter whether a reader joins nested ones or subtracts them.
+    """
+    inside = np.pad(pixels, 1)
+    walls = np.stack([inside & ~np.roll(inside, -step, (1, 0)) for step in _ACROSS], axis=-1)
+    _cut_to_holes(inside, walls)
+    edges, flat = np.flatnonzero(walls), walls.ravel()
+    pixel, side = np.divmod(edges, 4)
+    strides, turned = _ACROSS @ (1, inside.shape[1]), (side + 1) % 4
+    # With the inside on the right hand: round the pixel's own corner, go straight, or turn left.
+    corner, straight = 4 * pixel + turned, 4 * (pixel + strides[turned]) + side
+    left = 4 * (pixel + strides[turned] + strides[side]) + (side - 1) % 4
+    onward = np.where(flat[corner], corner, np.where(flat[straight], straight, left))
+    following = np.searchsorted(edges, onward).tolist()
+    points = np.column_stack(np.divmod(pixel, inside.shape[1])[::-1]) - 1 + _ACROSS[side] / 2
+    for edge in range(len(edges)):
+        loop = []
+        while following[edge] >= 0:
+            loop.append(edge)
+            following[edge], edge = -1, following[edge]
+        if loop:
+            ring = points[loop]
+            steps = ring - np.roll(ring, 1, axis=0)
+            yield ring[(steps != np.roll(steps, -1, axis=0)).any(axis=1)]

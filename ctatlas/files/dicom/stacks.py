@@ -1,0 +1,165 @@
+"""Sorts slices into volumes, and finds the grid of each."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ctatlas.files.dicom.headers import Slice
+from ctatlas.files.limits import check_size
+from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Array, Grid, affine_matrix
+
+#: A stack with fewer slices is a scout or a screen shot.
+_FEWEST_SLICES = 4
+#: Interpolation invents no more than a thick slice would blur.
+WIDEST_GAP_MM = 10.1
+_SAME_MM = 0.01
+
+
+def _heights(slices: Sequence[Slice]) -> Array:
+    normal = np.cross(*slices[0].axes_mm.T)
+    positions = np.array([piece.position_lps for piece in slices])
+    return np.asarray(positions @ normal / np.linalg.norm(normal))
+
+
+def _alternate(gaps: Array) -> bool:
+    """Whether gaps go short, long, short, long, as they do between two interleaved volumes."""
+    changes = np.abs(np.diff(gaps)) > 0.25 * np.maximum(gaps[1:], gaps[:-1])
+    returns = np.abs(gaps[2:] - gaps[:-2]) < 0.05 * gaps[2:]
+    return b"\1" * 4 in (changes[1:] & returns).tobytes()
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """The slices of one volume, in order along their normal."""
+
+    slices: tuple[Slice, ...]
+
+    @property
+    def files(self) -> list[Path]:
+        return list(dict.fromkeys(piece.path for piece in self.slices))
+
+    @property
+    def folder(self) -> Path:
+        return self.slices[0].path.parent
+
+    def describe(self) -> str:
+        first, heights = self.slices[0], _heights(self.slices)
+        numbers = {piece.acquisition for piece in self.slices}
+        acquisition = f", acquisition {first.acquisition}" if len(numbers - {None}) == 1 else ""
+        return f"{first.description}{acquisition}, {len(heights)} slices, {np.ptp(heights):.0f} mm"
+
+    def _checked_gaps(self, heights: Array) -> Array:
+        gaps = np.diff(heights)
+        if gaps.min() < _SAME_MM or _alternate(gaps):
+            raise InputError(
+                f"{self.folder} has several slices at one position or between one another, so it "
+                "holds more than one acquisition, and nothing in the headers tells them apart. "
+                "Put the one to use in its own folder."
+            )
+        if gaps.max() > max(WIDEST_GAP_MM, 1.5 * np.median(gaps)):
+            after = self.slices[gaps.argmax()].path.name
+            raise InputError(
+                f"{self.folder} has a gap of {gaps.max():.3g} mm after {after}: slices are "
+                f"missing, and more than {WIDEST_GAP_MM:.0f} mm cannot be bridged. "
+                "Export the whole series."
+            )
+        return gaps
+
+    @cached_property
+    def planes(self) -> Array:
+        """Each slice's index k in `grid`. Only uneven slices leave gaps or have fractions."""
+        heights = _heights(self.slices)
+        gaps = self._checked_gaps(heights)
+        shares = (heights - heights[0]) / np.ptp(heights)
+        # The finest spacing that is more than an odd one out.
+        fine = max(np.quantile(gaps, 0.05, method="lower"), gaps.mean() / 4)
+        for steps in (
+            len(gaps),
+            int(np.rint(gaps / np.median(gaps[gaps < 1.3 * fine + 0.1])).sum()),
+        ):
+            whole = np.rint(shares * steps)
+            if np.abs(shares * steps - whole).max() < 0.1 and np.diff(whole).min() > 0:
+                return np.asarray(whole)
+        return np.asarray(shares * np.ceil(np.ptp(heights) / fine - 0.01))
+
+    @cached_property
+    def grid(self) -> Grid:
+        """Evenly spaced from the first slice to the last. A tilted gantry shears it."""
+        first, last = self.slices[0], self.slices[-1]
+        step = (last.position_lps - first.position_lps) / self.planes[-1]
+        matrix = affine_matrix(np.column_stack([first.axes_mm, step]), first.position_lps)
+        grid = Grid((*first.size, round(self.planes[-1]) + 1), matrix)
+        check_size(grid.size, self.folder)
+        aside = np.abs(grid.to_index([piece.position_lps for piece in self.slices])[:, :2])
+        if aside.max() > 0.5:
+            raise InputError(
+                f"{self.slices[aside.max(axis=1).argmax()].path} is shifted sideways against the "
+                "other slices, so they are not one volume. Export one reconstruction."
+            )
+        return grid
+
+
+def _alike(slices: Iterable[Slice]) -> list[list[Slice]]:
+    """Groups with the same series and lattice. A second copy of a file is dropped."""
+    groups: dict[object, list[list[Slice]]] = defaultdict(list)
+    unique = {(s.uid or s.path, s.series, s.frame, *s.position_lps): s for s in slices}
+    for piece in unique.values():
+        near = groups[piece.series, piece.space, piece.kind, piece.size]
+        for group in near:
+            if (np.abs(group[0].axes_mm - piece.axes_mm) @ piece.size).max() < 0.2:
+                group.append(piece)
+                break
+        else:
+            near.append([piece])
+    return [group for near in groups.values() for group in near]
+
+
+def _overlap(first: Sequence[Slice], second: Sequence[Slice]) -> bool:
+    heights = _heights([*first, *second])
+    one, other = heights[: len(first)], heights[len(first) :]
+    return bool(min(one.max(), other.max()) > max(one.min(), other.min()) - _SAME_MM)
+
+
+def _passes(slices: list[Slice]) -> list[list[Slice]]:
+    """One acquisition number's slices, split wherever the table went back for another pass."""
+    slices = sorted(slices, key=lambda piece: (piece.number, piece.frame))
+    heights, starts = _heights(slices), [0]
+    for n in range(2, len(slices)):
+        way = heights[starts[-1] + 1] - heights[starts[-1]]
+        if n > starts[-1] + 1 and (heights[n] - heights[n - 1]) * np.sign(way) < _SAME_MM:
+            starts.append(n)
+    runs = [slices[a:b] for a, b in itertools.pairwise([*starts, len(slices)])]
+    numbered = len({(piece.number, piece.frame) for piece in slices}) == len(slices)
+    return runs if numbered and min(map(len, runs)) >= _FEWEST_SLICES else [slices]
+
+
+def _volumes(slices: list[Slice]) -> list[list[Slice]]:
+    """Acquisitions that continue one another, as in an axial scan, are one volume."""
+    by_acquisition = defaultdict(list)
+    for piece in slices:
+        by_acquisition[piece.acquisition or 0].append(piece)
+    parts = [run for _, group in sorted(by_acquisition.items()) for run in _passes(group)]
+    along = sorted(parts, key=lambda part: _heights([slices[0], *part])[1:].min())
+    if not any(itertools.starmap(_overlap, itertools.pairwise(along))):
+        return [slices]
+    volumes = [parts[0]]
+    for part in parts[1:]:
+        apart_mm = np.abs(_heights([part[0], *volumes[-1]])[1:, None] - _heights(part)).min()
+        if _overlap(volumes[-1], part) or apart_mm > WIDEST_GAP_MM:
+            volumes.append([])
+        volumes[-1] += part
+    return volumes
+
+
+def stacks_of(slices: Iterable[Slice]) -> list[Stack]:
+    """Every CT volume among the slices."""
+    volumes = [v for group in _alike(slices) for v in _volumes(group) if len(v) >= _FEWEST_SLICES]
+    return [Stack(tuple(v[n] for n in np.argsort(_heights(v), kind="stable"))) for v in volumes]

@@ -1,0 +1,134 @@
+"""Lists the rows of a cohort: a Decathlon, TotalSegmentator or DICOM folder, or a table.
+
+A bad row does not stop the listing. It is listed with its problem.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ctatlas.files.images import folders_under, images_in, is_dicom, stem, visible
+from ctatlas.files.limits import check_count
+from ctatlas.files.scans import holds_dicom
+from ctatlas.files.tables import read_table
+from ctatlas.model.errors import InputError
+
+_COLUMNS = {
+    "scan": ("scan", "scans", "image", "images", "ct", "volume"),
+    "labels": (
+        *("labels", "label", "label map", "segmentation", "segmentations", "mask", "masks"),
+        *("rtstruct", "contours", "seg"),
+    ),
+    "subject": ("subject", "id", "subject id", "case", "patient", "patient id"),
+    "names": ("names", "label names"),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One row of a cohort. A scan with two label files has two rows."""
+
+    name: str
+    scan: Path | None
+    labels: Path | None = None
+    #: The `dataset.json` that names a label map's values.
+    names: Path | None = None
+    #: Why the row cannot be used, as far as listing it shows.
+    problem: str = ""
+
+
+def _decathlon(folder: Path) -> Iterator[Entry]:
+    for part in ("dataset.json", "labelsTr"):
+        if not (folder / part).exists():
+            raise InputError(f"{folder} has imagesTr but no {part}. Add it beside imagesTr.")
+    scans, labels = (
+        images_in(inner) + [p for p in visible(inner) if p.is_dir() or is_dicom(p)]
+        for inner in (folder / "imagesTr", folder / "labelsTr")
+    )
+    unused = {stem(path): path for path in labels}
+    for scan in scans:
+        name = stem(scan) if stem(scan) in unused else stem(scan).removesuffix("_0000")
+        problem = f"{scan} has no labels of the same name in labelsTr. Add them, or move it out."
+        own = unused.pop(name, None)
+        yield Entry(name, scan, own, folder / "dataset.json", "" if own else problem)
+    for name, path in unused.items():
+        problem = (
+            f"{path} has no scan of the same name in imagesTr. Add it, or move the labels out."
+        )
+        yield Entry(name, None, path, problem=problem)
+
+
+def _total_segmentator(folder: Path) -> Entry:
+    scans = images_in(folder) + list(filter(holds_dicom, [folder, *visible(folder)]))
+    scans = [scan for scan in scans if stem(scan).casefold() == "ct"] or scans
+    if len(scans) == 1 and (folder / "segmentations").is_dir():
+        return Entry(stem(folder), scans[0], folder / "segmentations")
+    problem = (
+        f"{folder} must hold one scan, such as ct.nii.gz, and a folder `segmentations` with "
+        "its masks. Add what is missing, or move the folder out of the cohort."
+    )
+    return Entry(stem(folder), scans[0] if len(scans) == 1 else None, problem=problem)
+
+
+def _row(table: Path, line: int, row: dict[str, str]) -> Entry:
+    paths, problems = {}, []
+    for column in ("scan", "labels", "names"):
+        if column in row:
+            path = table.parent / Path(row[column].strip('"').replace("\\", "/")).expanduser()
+            if path.exists():
+                paths[column] = path
+            else:
+                problems.append(f"{path} does not exist. Paths start from the table's folder.")
+    if "scan" not in row:
+        problems.append("no scan given. Fill it in or delete the row.")
+    beside = table.parent / "dataset.json"
+    return Entry(
+        row.get("subject") or stem(paths.get("scan") or Path(row.get("scan", f"line {line}"))),
+        paths.get("scan"),
+        paths.get("labels"),
+        paths.get("names", beside if beside.is_file() else None),
+        " ".join(f"{table}, line {line}: {problem}" for problem in problems),
+    )
+
+
+def _entries(path: Path) -> Iterator[Entry]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    folders = [folder for folder in visible(path) if folder.is_dir()] if path.is_dir() else []
+    if path.suffix.lower() in (".csv", ".tsv", ".txt") and path.is_file():
+        rows = read_table(path, _COLUMNS, ("scan", "labels"))
+        check_count(len(rows), path)
+        yield from (_row(path, line, row) for line, row in rows.items())
+    elif (path / "imagesTr").is_dir():
+        yield from _decathlon(path)
+    elif (path / "segmentations").is_dir():
+        yield _total_segmentator(path)
+    elif any((folder / "segmentations").is_dir() for folder in folders):
+        check_count(len(folders), path)
+        yield from map(_total_segmentator, folders)
+    elif path.is_dir() and any(
+        is_dicom(f) for inner in folders_under(path) for f in visible(inner)
+    ):
+        from ctatlas.files.dicom.patients import patients_in
+
+        check_count(len(folders), path)
+        yield from (
+            Entry(name, scan, labels, None, why) for name, scan, labels, why in patients_in(path)
+        )
+    elif path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{path} is a workbook. Save its sheet as CSV UTF-8, and give that.")
+    else:
+        raise InputError(
+            f"{path} is not a cohort. Give a folder with imagesTr, labelsTr and dataset.json; a "
+            "folder of subjects that each have a scan and `segmentations`; a folder of DICOM CT "
+            "series with their RTSTRUCT or SEG files; or a CSV table of scan and labels."
+        )
+
+
+def list_cohort(path: str | Path) -> list[Entry]:
+    """The rows of a cohort, each with any problem that shows without opening its scan."""
+    entries = list(_entries(Path(path)))
+    check_count(len({entry.scan for entry in entries}), path)
+    return entries

@@ -1,0 +1,204 @@
+"""NIfTI-1 and NIfTI-2. ITK cannot hold a sheared matrix, and fills a short file up with zeros."""
+
+from __future__ import annotations
+
+import gzip
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from ctatlas.files.packing import unpacked
+from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Array, Grid, affine_matrix, nearest_rotation
+from ctatlas.model.volume import Volume
+
+#: Each field's type and offset in version 1, and in version 2.
+_FIELDS = {
+    "sizeof_hdr": (("i4", 0), ("i4", 0)),
+    "magic": (("S3", 344), ("S3", 4)),
+    "dim": (("8i2", 40), ("8i8", 16)),
+    "datatype": (("i2", 70), ("i2", 12)),
+    "bitpix": (("i2", 72), ("i2", 14)),
+    "pixdim": (("8f4", 76), ("8f8", 104)),
+    "vox_offset": (("f4", 108), ("i8", 168)),
+    "scl_slope": (("f4", 112), ("f8", 176)),
+    "scl_inter": (("f4", 116), ("f8", 184)),
+    "xyzt_units": (("u1", 123), ("i4", 500)),
+    "qform_code": (("i2", 252), ("i4", 344)),
+    "sform_code": (("i2", 254), ("i4", 348)),
+    "quatern": (("3f4", 256), ("3f8", 352)),
+    "qoffset": (("3f4", 268), ("3f8", 376)),
+    "srow": (("12f4", 280), ("12f8", 400)),
+}
+_GEOMETRY = ("pixdim", "xyzt_units", "qform_code", "sform_code", "quatern", "qoffset", "srow")
+_TYPES = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4"}
+_TYPES |= {1024: "i8", 1280: "u8"}
+_UNIT_MM = {1: 1000.0, 3: 0.001}
+_SCANNER = 1
+_RAS_LPS = np.diag([-1.0, -1, 1, 1])
+
+
+def _layout(version: int) -> np.dtype[Any]:
+    formats, offsets = zip(*(field[version - 1] for field in _FIELDS.values()), strict=True)
+    parts: Any = {"names": list(_FIELDS), "formats": formats, "offsets": offsets}
+    return np.dtype(parts | {"itemsize": (348, 540)[version - 1]})  # type: ignore[no-any-return]
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        packed = file.peek(2).startswith(b"\x1f\x8b")
+        yield from unpacked(file) if packed else iter(lambda: file.read(1 << 20), b"")
+
+
+def _qform(fields: Any) -> Array:
+    vector = fields["quatern"].astype(float)
+    rest = 1 - vector @ vector
+    quaternion = np.append(vector, math.sqrt(rest) if rest > 1e-7 else 0)
+    turn = sitk.VersorTransform((quaternion / np.linalg.norm(quaternion)).tolist()).GetMatrix()
+    spacing = np.abs(fields["pixdim"][1:4]) * [1, 1, -1 if fields["pixdim"][0] < 0 else 1]
+    return affine_matrix(np.reshape(turn, (3, 3)) * spacing, fields["qoffset"])
+
+
+def _shear(matrix: Array) -> float:
+    directions = matrix[:3, :3] / np.linalg.norm(matrix[:3, :3], axis=0)
+    return float(np.abs(directions.T @ directions - np.eye(3)).max())
+
+
+def _index_to_ras(path: Path, fields: Any) -> Array:
+    """The sform or qform: the one that ITK and so Slicer take, but the sform if it is sheared."""
+    sform = np.vstack([fields["srow"].reshape(3, 4), [0, 0, 0, 1]])
+    if fields["qform_code"] <= 0 and fields["sform_code"] <= 0:
+        raise InputError(
+            f"{path} records no orientation, so left cannot be told from right. "
+            "Convert it again from the original DICOM series."
+        )
+    if fields["qform_code"] <= 0:
+        return sform
+    qform = _qform(fields)
+    if fields["sform_code"] <= 0:
+        return qform
+    if np.linalg.det(sform) * np.linalg.det(qform) < 0:
+        raise InputError(
+            f"{path} records two orientations (qform and sform) that mirror each other, so left "
+            "cannot be told from right. Convert it again from the original DICOM series."
+        )
+    alike = np.allclose(sform, qform, atol=1e-2)
+    return sform if alike or fields["sform_code"] == _SCANNER or _shear(sform) > 1e-4 else qform
+
+
+@dataclass(frozen=True, eq=False)
+class Nifti:
+    """A file whose header has been read. Damage raises `ValueError`, `EOFError` or `zlib.error`."""
+
+    path: Path
+    fields: Any
+    dtype: np.dtype[Any]
+    size: tuple[int, ...]
+    index_to_lps: Array
+
+    @classmethod
+    def open(cls, path: Path) -> Nifti:
+        head = b""
+        for piece in _pieces(path):
+            if len(head := head + piece) >= 540:
+                break
+        for version, order in ((1, "<"), (1, ">"), (2, "<"), (2, ">")):
+            layout = _layout(version).newbyteorder(order)  # type: ignore[arg-type]
+            fields = np.frombuffer(head[:540].ljust(540, b"\0"), layout, 1)[0]
+            if fields["sizeof_hdr"] == layout.itemsize and fields["magic"] == b"n+%d" % version:
+                break
+        else:
+            raise ValueError("it has no NIfTI header")
+        size = tuple(fields["dim"][1 : 1 + np.clip(fields["dim"][0], 1, 7)].tolist())
+        if fields["datatype"] not in _TYPES or min(size) < 1:
+            raise ValueError("its voxels are not plain numbers")
+        if not layout.itemsize <= fields["vox_offset"] < 2**31:
+            raise ValueError("its voxels start in an impossible place")
+        unit_mm = _UNIT_MM.get(fields["xyzt_units"] & 7, 1.0)
+        with np.errstate(all="ignore"):
+            matrix = np.diag([unit_mm] * 3 + [1]) @ _RAS_LPS @ _index_to_ras(path, fields)
+        return cls(path, fields, np.dtype(order + _TYPES[fields["datatype"]]), size, matrix)
+
+    def check_length(self) -> None:
+        """A quick look for a file that is cut short. Gzip ends with the length of its content."""
+        expected = int(self.fields["vox_offset"]) + math.prod(self.size) * self.dtype.itemsize
+        with self.path.open("rb") as file:
+            packed, length = file.read(2) == b"\x1f\x8b", file.seek(-4, 2) + 4
+            stated = int.from_bytes(file.read(4), "little") if packed else length
+        if stated != expected % 2**32 and sum(map(len, _pieces(self.path))) < expected:
+            raise EOFError("it is cut short")
+
+    def planes(self) -> Iterator[Array]:
+        """Each slice in turn, scaled as the header says. The last call verifies the checksum."""
+        slope, shift = float(self.fields["scl_slope"]), float(self.fields["scl_inter"])
+        shift = shift if math.isfinite(shift) else 0
+        scaled = math.isfinite(slope) and slope != 0 and (slope, shift) != (1, 0)
+        columns, rows, left = self.size[:3]
+        length, skip = columns * rows * self.dtype.itemsize, int(self.fields["vox_offset"])
+        held = bytearray()
+        for piece in _pieces(self.path):
+            held += memoryview(piece)[skip : None if left else 0]
+            skip = max(skip - len(piece), 0)
+            while left and len(held) >= length:
+                plane = np.frombuffer(held[:length], self.dtype).reshape(rows, columns)
+                del held[:length]
+                left -= 1
+                with np.errstate(all="ignore"):
+                    plane = plane.astype(float) * slope + shift if scaled else plane
+                yield plane.astype(plane.dtype.newbyteorder("="), copy=False)
+        if left:
+            raise EOFError(f"it is cut short by {left} of {self.size[2]} slices")
+
+
+def _without_shear(grid: Grid) -> tuple[Array, float]:
+    """The rotation and the sign of the third axis that a qform would hold."""
+    directions = _RAS_LPS[:3, :3] @ grid.axes_mm / grid.spacing_mm
+    sign = float(np.sign(np.linalg.det(directions)))
+    return nearest_rotation(directions * [1, 1, sign]), sign
+
+
+def fits_qform(grid: Grid) -> bool:
+    """Whether leaving out the shear moves no voxel by more than a quarter of its size."""
+    turn, sign = _without_shear(grid)
+    error = _RAS_LPS[:3, :3] @ turn * grid.spacing_mm * [1, 1, sign] - grid.axes_mm
+    return bool((np.abs(error) @ grid.size).max() < grid.spacing_mm.min() / 4)
+
+
+def write_nifti(volume: Volume, path: Path, like: Nifti | None = None) -> None:
+    """With `like`, a file on the same grid, every program puts both in the same place."""
+    array, grid = volume.array, volume.grid
+    header = np.zeros(1, _layout(1).newbyteorder("<"))
+    fields, ras, (turn, sign) = header[0], _RAS_LPS @ grid.index_to_lps, _without_shear(grid)
+    versor = sitk.VersorTransform()
+    versor.SetMatrix(turn.ravel().tolist())
+    *vector, scalar = versor.GetVersor()
+    values = {
+        "sizeof_hdr": 348,
+        "magic": b"n+1",
+        "dim": [3, *grid.size, 1, 1, 1, 1],
+        "datatype": {kind: code for code, kind in _TYPES.items()}[array.dtype.str[1:]],
+        "bitpix": 8 * array.itemsize,
+        "pixdim": [sign, *grid.spacing_mm, 0, 0, 0, 0],
+        "vox_offset": 352,
+        "scl_slope": 1,
+        "xyzt_units": 2,
+        # ITK would quietly take a qform that differs from a sheared sform.
+        "qform_code": _SCANNER * fits_qform(grid),
+        "sform_code": _SCANNER,
+        "quatern": np.copysign(1, scalar) * np.array(vector),
+        "qoffset": ras[:3, 3],
+        "srow": ras[:3].ravel(),
+    }
+    for name, value in values.items():
+        fields[name] = like.fields[name] if like and name in _GEOMETRY else value
+    with path.open("wb") as raw:
+        file = gzip.GzipFile("", "wb", 1, raw, mtime=0) if path.suffix == ".gz" else raw
+        with file:
+            file.write(header.tobytes() + bytes(4))
+            for plane in array:
+                file.write(np.ascontiguousarray(plane, array.dtype.newbyteorder("<")).data)

@@ -1,0 +1,144 @@
+"""Writes segmentations in any format, and converts between formats."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ctatlas.files.atomic import replacing
+from ctatlas.files.images import DICOM_ENDINGS, ENDINGS, write_image
+from ctatlas.files.label_names import read_aliases
+from ctatlas.files.labels import slicer_fields, write_labels
+from ctatlas.files.scans import dicom_stack
+from ctatlas.model.cohort import distinct_names
+from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Grid
+from ctatlas.model.segments import Segment, layered, on_grid, without_overlaps
+from ctatlas.model.structure import Structure
+from ctatlas.model.volume import Volume
+
+if TYPE_CHECKING:
+    from ctatlas.files.dicom.stacks import Stack
+
+_LOG = logging.getLogger(__name__)
+
+#: The endings on offer. `dcm` is an RT Structure Set, and `seg.dcm` a DICOM Segmentation.
+RESULT_FORMATS = ("nii.gz", "seg.nrrd", "nrrd", "mha", "dcm", "seg.dcm")
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What structures are called in DICOM results: by default, by their TG-263 names."""
+
+    #: Keep the clinic's names: the first that the alias table has for each, or else their own.
+    local: bool = False
+    aliases: str | Path | None = None
+
+    def names(self, names: Sequence[str], path: Path) -> list[str]:
+        """The names to write into `path`. Two structures never get the same."""
+        table = read_aliases(self.aliases)
+        if self.local:
+            return distinct_names([n if table.standard(n) else table.local(n) for n in names])
+        if result_ending(path) not in DICOM_ENDINGS:
+            return list(names)
+        standard = [table.standard(name) or name for name in names]
+        return distinct_names([Structure(name, 0).tg263 or name for name in standard])
+
+
+TG263 = Naming()
+
+
+def result_ending(path: Path) -> str:
+    """The ending that picks the format of a segmentation, or an empty string."""
+    return next((ending for ending in ENDINGS + DICOM_ENDINGS if path.name.endswith(ending)), "")
+
+
+def _source(path: Path, scan: Path) -> Stack:
+    stack = dicom_stack(scan)
+    if stack is None:
+        raise InputError(
+            f"{scan} is not DICOM, and {path.name} must refer to the slices of a DICOM series. "
+            "Give the series as the scan, or write .seg.nrrd."
+        )
+    from ctatlas.files.dicom.export import source_header
+
+    source_header(stack.slices[0].path)
+    if path.exists() and any(path.samefile(file) for file in stack.files):
+        raise InputError(f"{path} is a slice of the scan. Choose another name for the output.")
+    return stack
+
+
+def check_result(path: Path, scan: Path | None = None) -> None:
+    """Refuse, from headers alone, a result that could not be written for the scan."""
+    if not result_ending(path):
+        endings = ", ".join(ENDINGS)
+        raise InputError(
+            f"{path} has no known ending. End it in {endings}, .dcm (RTSTRUCT) or .seg.dcm (SEG)."
+        )
+    if scan and result_ending(path) in DICOM_ENDINGS:
+        _source(path, scan)
+
+
+def write_segments(
+    segments: Sequence[Segment], grid: Grid, path: Path, scan: Path | None, *, automatic: bool
+) -> None:
+    """Write segments that lie on crops of `grid`, which for DICOM is the scan's."""
+    ending = result_ending(path)
+    if ending in DICOM_ENDINGS and scan:
+        if ending == ".dcm":
+            from ctatlas.files.dicom.export import write_rtstruct as write
+        else:
+            from ctatlas.files.dicom.export_seg import write_seg as write
+        with replacing(path) as scratch:
+            write(segments, _source(path, scan), scratch, automatic=automatic)
+        return
+    layers, places = layered(segments, grid)
+    if len(layers) > 1 and ending != ".seg.nrrd":
+        kept = without_overlaps({str(s.value): s.mask for s in segments if s.mask})
+        if lost := [s.name for s in segments if s.mask and str(s.value) not in kept]:
+            raise InputError(
+                f"{path} can hold one structure in each voxel, and smaller ones cover all of "
+                f"{', '.join(lost)}. Write .seg.nrrd, or choose some with --structures."
+            )
+        _LOG.warning("%s cannot hold overlaps: the smaller structure keeps the voxels.", path.name)
+        del layers
+        layers, places = layered([replace(s, mask=kept.get(str(s.value))) for s in segments], grid)
+    array = layers[0] if len(layers) == 1 else np.stack(layers, axis=-1)
+    fields = slicer_fields(segments, places, grid) if ending == ".seg.nrrd" else None
+    write_image(Volume(array, grid), path, fields, scan)
+
+
+def write_result(
+    labels: Volume,
+    structures: Sequence[Structure],
+    path: str | Path,
+    scan: str | Path,
+    *,
+    notes: Mapping[str, str] | None = None,
+    naming: Naming = TG263,
+) -> None:
+    """Write a label map of the `scan` in the format that the path's ending names.
+
+    `.dcm` is an RT Structure Set and `.seg.dcm` a DICOM Segmentation. These refer to the scan's
+    slices, and describe each structure with the note that `notes` has for its name.
+    """
+    path, scan = Path(path), Path(scan)
+    check_result(path)
+    names = naming.names([structure.name for structure in structures], path)
+    if result_ending(path) not in DICOM_ENDINGS and not naming.local:
+        write_labels(labels, structures, path, scan)
+        return
+    grid = _source(path, scan).grid if result_ending(path) in DICOM_ENDINGS else labels.grid
+    used, segments = labels.trimmed() or labels, []
+    for s, name in zip(structures, names, strict=True):
+        mask = Volume(used.array == s.value, used.grid).trimmed()
+        note = (notes or {}).get(s.name, "")
+        segments.append(
+            Segment(name, s.value, s.colour, s.terminology, mask and on_grid(mask, grid), note)
+        )
+    write_segments(segments, grid, path, scan, automatic=True)

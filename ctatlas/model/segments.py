@@ -1,0 +1,89 @@
+"""Structures as masks of their own, which may overlap and lie on any grid."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctatlas.model.anatomy import Terminology
+from ctatlas.model.grid import Array, Grid, Window
+from ctatlas.model.volume import Volume
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """One structure as it is written to a file."""
+
+    name: str
+    value: int
+    colour: tuple[int, ...]
+    terminology: Terminology
+    #: Boolean, on a crop of the output's grid. None if the structure is empty.
+    mask: Volume | None
+    note: str = ""
+
+
+def window_in(mask: Volume, grid: Grid) -> Window:
+    return grid.window_around(mask.grid.corners_lps())
+
+
+def on_grid(mask: Volume, grid: Grid) -> Volume | None:
+    """A boolean mask on the crop of any grid that it fills, or None if it lies outside.
+
+    A mask too thin to fill half of any voxel gets the voxels that its own centres fall in.
+    """
+    mask = mask.bordered(1)
+    crop = grid.cropped(grid.window_around(mask.grid.corners_lps()))
+    if 0 in crop.size:
+        return None
+    own = mask.grid.window_around(crop.corners_lps())
+    if mask.grid.cropped(own).matches(crop):
+        return Volume(mask.array[own], crop).trimmed()
+    from scipy.ndimage import affine_transform
+
+    to_mask = mask.grid.lps_to_index @ crop.index_to_lps
+    linear, shift = to_mask[2::-1, 2::-1], to_mask[2::-1, 3]
+    # The small shift settles voxels that lie exactly between two.
+    shares = affine_transform(mask.array * np.uint8(255), linear, shift + 0.01, crop.shape, order=1)
+    inside = shares > 127
+    if not inside.any():
+        points = mask.grid.to_lps(np.argwhere(mask.array)[:, ::-1])
+        index = np.rint(crop.to_index(points[crop.contains(points)])).astype(int)
+        inside[tuple(index.clip(0, np.array(crop.size) - 1).T[::-1])] = True
+    return Volume(inside, crop).trimmed()
+
+
+def volume_ml(mask: Volume | None) -> float:
+    return np.count_nonzero(mask.array) * mask.grid.voxel_ml if mask else 0.0
+
+
+def without_overlaps(masks: Mapping[str, Volume]) -> dict[str, Volume]:
+    """Where masks overlap, the smaller keeps the voxels. One that has none left is dropped."""
+    done: dict[str, Volume] = {}
+    for name in sorted(masks, key=lambda name: volume_ml(masks[name])):
+        mask = Volume(masks[name].array.copy(), masks[name].grid)
+        for smaller in done.values():
+            near = smaller.around(mask.grid.corners_lps())
+            if near.array.any() and (taken := on_grid(near, mask.grid)):
+                mask.array[window_in(taken, mask.grid)] &= ~taken.array
+        if mask.array.any():
+            done[name] = mask
+    return {name: done[name] for name in masks if name in done}
+
+
+def layered(segments: Sequence[Segment], grid: Grid) -> tuple[list[Array], list[int]]:
+    """As few label maps as hold the segments without loss, and which one each segment is in."""
+    dtype = np.min_scalar_type(max((segment.value for segment in segments), default=0))
+    layers, places = [np.zeros(grid.shape, dtype)], []
+    for segment in segments:
+        place = 0
+        if mask := segment.mask:
+            window = window_in(mask, grid)
+            while layers[place][window][mask.array].any():
+                place += 1
+                layers += [np.zeros(grid.shape, dtype)] * (place == len(layers))
+            layers[place][window][mask.array] = segment.value
+        places.append(place)
+    return layers, places
