@@ -17,6 +17,7 @@ from ctatlas.files.checkpoints import NO_CHECKPOINTS
 from ctatlas.imaging.filters import blur
 from ctatlas.imaging.masks import corners_of, pasted, window_of
 from ctatlas.jobs.progress import SILENT
+from ctatlas.model.grid import affine_matrix
 from ctatlas.model.settings import DEFAULTS
 from ctatlas.organs.members import read_candidates
 from ctatlas.studies.folds import over_folds, true_masks
@@ -42,18 +43,15 @@ def without_contrast(scan, truth):
     return ctatlas.Volume(np.rint(hu).clip(scan.array.min()).astype(np.int16), grid)
 
 
-def without_kidneys(scan, fillings):
-    """Each kidney and its sinus give way to fat, or to a copy of the scan's own bowel."""
-    hu, random = scan.array.copy(), np.random.default_rng(0)
-    for mask, filling in fillings:
-        box = scan.around(corners_of([mask]), 20)
-        bed = grown(blur(grown(pasted(mask, box.grid), box.grid, 2), 3) > 0.3, box.grid, 2)
-        other = FAT_HU + random.normal(0, 12, box.grid.shape)
-        if filling == "bowel":
-            shift = np.eye(4)
-            shift[:3, 3] = TO_BOWEL_MM
-            other = ctatlas.resample(scan, box.grid, ctatlas.Transform(shift)).array
-        hu[window_of(box, scan.grid)][bed] = other[bed].clip(scan.array.min())
+def without_kidney(scan, mask, filling):
+    """The kidney and its sinus give way to fat, or to a copy of the scan's own bowel."""
+    hu, box = scan.array.copy(), scan.around(corners_of([mask]), 20)
+    bed = grown(blur(grown(pasted(mask, box.grid), box.grid, 2), 3) > 0.3, box.grid, 2)
+    other = FAT_HU + np.random.default_rng(0).normal(0, 12, box.grid.shape)
+    if filling == "bowel":
+        shift = ctatlas.Transform(affine_matrix(np.eye(3), TO_BOWEL_MM))
+        other = ctatlas.resample(scan, box.grid, shift).array
+    hu[window_of(box, scan.grid)][bed] = other[bed].clip(scan.array.min())
     return ctatlas.Volume(hu, scan.grid)
 
 
@@ -80,16 +78,18 @@ def trials(atlas, subject, fold, _progress):
         for name, pair in conditions.items()
     }
     kidneys = [structure for structure in truth if structure.key.endswith("kidney")]
-    fillings = dict(zip(kidneys, np.roll(["fat", "bowel"], fold).tolist(), strict=False))
-    result = attempt(atlas, without_kidneys(scan, [(truth[k], f) for k, f in fillings.items()]))
-    states = {m.structure: m.verdict.state for m in getattr(result, "measurements", ())}
+    removed = []
+    for kidney, filling in zip(kidneys, np.roll(["fat", "bowel"], fold).tolist(), strict=False):
+        result = attempt(atlas, without_kidney(scan, truth[kidney], filling))
+        states = {m.structure: m.verdict.state for m in getattr(result, "measurements", ())}
+        removed.append((filling, states.get(kidney, "refused")))
     for name, case in cases.items():
         scores = (
             f"{x.dice:.3f} {case.verdicts[s].state if case.verdicts else ''}"
             for s, x in case.scores.items()
         )
         print(subject.name, name, *scores, sep=" | ", flush=True)
-    return cases, [(filling, states.get(kidney, "refused")) for kidney, filling in fillings.items()]
+    return cases, removed
 
 
 def main():

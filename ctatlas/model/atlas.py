@@ -46,6 +46,8 @@ class Signs:
     fill: float
     #: The standard deviation inside the result.
     spread_hu: float
+    #: How far its tissue is from the other side's: the mean difference between their quantiles.
+    asymmetry_hu: float
     #: The share of the expected place that holds fat or gas.
     fat: float
 

@@ -23,7 +23,7 @@ from ctatlas.organs.locate import OTHER_REGION, Target, locate
 from ctatlas.organs.network import sigmoid
 from ctatlas.organs.prior import PRIORS
 from ctatlas.organs.signs import read_signs
-from ctatlas.organs.verdicts import OUT_OF_VIEW, is_absent, is_cut, judge
+from ctatlas.organs.verdicts import NOT_FOUND, OUT_OF_VIEW, Judge, is_cut
 
 
 @serial_algebra()
@@ -51,23 +51,18 @@ def segment_located(
     view = in_atlas_space(atlas, target) if atlas.settings.space == "atlas" else target
     priors = PRIORS[atlas.settings.prior](atlas, view, expecting)
     decided = decide(atlas, view.image, priors, classifying)
-    signs = {name: read_signs(view.image, priors[name], decided[name]) for name in priors}
+    judge = Judge(read_signs(view.image, priors, decided), atlas.norms)
     # Park's classifier alone keeps whatever it finds, and what looks absent is marked for review.
-    gone = [
-        name for name in priors if atlas.corrector and is_absent(signs[name], atlas.norms[name])
-    ]
+    gone = [name for name in priors if atlas.corrector and judge.is_absent(name)]
     kept = {name: odds for name, odds in decided.items() if name not in gone}
     log_odds = kept if view is target else carried_to(target, kept, -SURE)
     labels, masks = _on_grid(scan.grid, atlas.structures, log_odds)
 
     def measured(structure: Structure) -> Measurement:
         name, mask = structure.name, masks.get(structure.value)
-        if name not in priors:
-            return Measurement(structure, 0.0, np.nan, OUT_OF_VIEW)
-        cut, odds = bool(mask and is_cut(mask, scan)), mask and kept[name]
-        verdict = judge(signs[name], atlas.norms[name], odds, view.image, cut=cut)
         if not mask:
-            return Measurement(structure, 0.0, np.nan, verdict)
+            return Measurement(structure, 0.0, np.nan, NOT_FOUND if name in priors else OUT_OF_VIEW)
+        verdict = judge.verdict(name, kept[name], view.image, cut=is_cut(mask, scan))
         hu = scan.array[window_of(mask, scan.grid)][mask.array]
         return Measurement(structure, hu.size * scan.grid.voxel_ml, float(hu.mean()), verdict)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ctatlas.imaging.masks import pasted, window_of
 from ctatlas.model.atlas import Signs
 from ctatlas.model.grid import Array
+from ctatlas.model.structure import other_side, structure_key
 from ctatlas.model.volume import Volume
 from ctatlas.organs.correction import SURE
 from ctatlas.organs.network import sigmoid
@@ -17,30 +18,52 @@ from ctatlas.organs.prior import Prior
 
 #: Below this lie fat and gas, with or without contrast.
 _FAT_HU = -30
+_QUANTILES = np.linspace(0.05, 0.95, 10)
 
 
 def _overlap(shares: Array, found: Array, count: int) -> float:
     return float(2 * shares[found].sum() / max(shares.sum() + count, 1e-6))
 
 
-def read_signs(image: Volume, prior: Prior, log_odds: Volume | None) -> Signs:
-    """For one structure. The prior and the odds are on crops of the image's grid."""
+def _tissue(image: Volume, odds: Volume) -> Array:
+    """Quantiles of the Hounsfield units inside a result, if there is one."""
+    hu = image.array[window_of(odds, image.grid)][odds.array > 0]
+    return np.quantile(hu[:: len(hu) // 5000 + 1], _QUANTILES) if len(hu) else hu
+
+
+def _signs(image: Volume, prior: Prior, log_odds: Volume, twin: Volume | None) -> Signs:
     grid, expected = prior.probability.grid, prior.probability.array
     hu = image.array[window_of(prior.probability, image.grid)]
     fat = float(expected[hu < _FAT_HU].sum() / max(expected.sum(), 1e-6))
-    count = int(np.count_nonzero(log_odds.array > 0)) if log_odds else 0
-    if not log_odds or not count:
-        return Signs(0, 0, 0, 0, 0, fat)
+    if not (count := int(np.count_nonzero(log_odds.array > 0))):
+        return Signs(0, 0, 0, 0, 0, 0, fat)
     odds = pasted(Volume(log_odds.array + SURE, log_odds.grid), grid) - SURE
-    found = odds > 0
+    found, other = odds > 0, _tissue(image, twin) if twin else ()
     return Signs(
         certainty=_overlap(np.where(odds > 0.5 - SURE, sigmoid(odds), 0), found, count),
         accord=_overlap(expected, found, count),
         volume_ml=count * grid.voxel_ml,
         fill=count / max(float(prior.agreement.sum()), 1),
         spread_hu=float(hu[found].std()) if found.any() else 0,
+        asymmetry_hu=float(np.abs(_tissue(image, log_odds) - other).mean()) if len(other) else 0,
         fat=fat,
     )
+
+
+def read_signs(
+    image: Volume, priors: Mapping[str, Prior], log_odds: Mapping[str, Volume]
+) -> dict[str, Signs]:
+    """For each structure. The priors and the odds are on crops of the image's grid."""
+    return {
+        name: _signs(image, prior, log_odds[name], log_odds.get(twin_of(name, priors)))
+        for name, prior in priors.items()
+    }
+
+
+def twin_of(name: str, names: Iterable[str]) -> str:
+    """The same structure on the other side, or nothing."""
+    wanted = other_side(structure_key(name))
+    return next((other for other in names if other != name and structure_key(other) == wanted), "")
 
 
 def usual_signs(of_members: Sequence[Signs]) -> Signs:
@@ -59,12 +82,14 @@ def oddities(signs: Signs, usual: Signs, *, whole: bool) -> dict[str, float]:
 
     size = log_ratio(signs.volume_ml, usual.volume_ml, 0.01) * whole
     fill = log_ratio(signs.fill, usual.fill, 0.01)
+    # Tissue is also evener than usual when there is no contrast, which is no sign of quality.
+    mixed = max(log_ratio(signs.spread_hu, usual.spread_hu, 1) / 0.22, -1)
     return {
         "its edges are unclear": (usual.certainty - signs.certainty) / 0.027,
         "it departs from the atlas's shape": (usual.accord - signs.accord) / 0.035,
         f"it is unusually {'large' if size > 0 else 'small'}": abs(size) / 0.3,
         f"it is {'larger' if fill > 0 else 'smaller'} than the atlas expects": abs(fill) / 0.13,
-        "its tissue is unusually mixed": log_ratio(signs.spread_hu, usual.spread_hu, 1) / 0.22,
+        "its tissue is unusually mixed": mixed,
     }
 
 

@@ -155,8 +155,8 @@ def _signs(atlas: OrganAtlas, member: Member, homework: _Homework) -> dict[str, 
         name: Prior(Volume(p.array / np.float32(WHOLE), p.grid), votes / np.float32(WHOLE))
         for name, (p, votes) in homework.priors.items()
     }
-    decided = decide(atlas, image, priors)
-    return {name: read_signs(image, priors[name], decided[name]) for name in member.masks}
+    signs = read_signs(image, priors, decide(atlas, image, priors))
+    return {name: signs[name] for name in member.masks}
 
 
 def trained(

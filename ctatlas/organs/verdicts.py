@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
 import numpy as np
 from scipy import ndimage
 
 from ctatlas.imaging.masks import window_of
 from ctatlas.model.atlas import Signs
-from ctatlas.model.verdict import ABSENT, CUT, REVIEW, Verdict
+from ctatlas.model.verdict import ABSENT, CUT, GOOD, REVIEW, Verdict
 from ctatlas.model.volume import Volume
-from ctatlas.organs.signs import doubt, oddities
+from ctatlas.organs.signs import doubt, oddities, twin_of
 
 #: About one sound result in six has more doubt than this, and most poor ones do.
 _MOST_DOUBT = 0.9
@@ -17,19 +20,15 @@ _MOST_DOUBT = 0.9
 _LEAST_ACCORD = 0.35
 #: A solid organ's place holds less fat and gas than the first, and once it is gone so much more.
 _SOLID_FAT, _GONE_FAT = 0.2, 0.25
-#: A structure that is usually this certain is gone if so little of it is found.
-_RELIABLE, _GONE_FILL = 0.85, 0.4
+#: A structure that is usually this certain is gone if only so much of it is found; or nearly all,
+#: if that is doubtful and unlike the other side, as a loop of bowel in a kidney's bed is.
+_RELIABLE, _GONE_FILL, _IMPOSTOR_FILL = 0.85, 0.5, 0.9
+_ASYMMETRY_HU = 10.0
 _BLANK_HU = -1000
 _LEAST_CONTACT_MM2 = 100.0
 
+NOT_FOUND = Verdict(ABSENT, "it was not found in its place; check that it is really gone")
 OUT_OF_VIEW = Verdict(CUT, "it lies outside the field of view")
-
-
-def is_absent(signs: Signs, usual: Signs) -> bool:
-    """Whether other tissue has taken the structure's place, so that any contour would be wrong."""
-    replaced = usual.fat < _SOLID_FAT and signs.fat > usual.fat + _GONE_FAT
-    shrunk = usual.certainty > _RELIABLE and signs.fill < _GONE_FILL * usual.fill
-    return replaced or shrunk
 
 
 def _touches(found: Volume, whole: Volume, *, at_its_edge: bool) -> bool:
@@ -54,20 +53,43 @@ def is_cut(found: Volume, scan: Volume) -> bool:
     return bool(contact * (1000 * scan.grid.voxel_ml) ** (2 / 3) > _LEAST_CONTACT_MM2)
 
 
-def judge(signs: Signs, usual: Signs, odds: Volume | None, image: Volume, *, cut: bool) -> Verdict:
-    """The verdict on a structure that was looked for in `image`, with the `odds` that were kept."""
-    if odds is None:
-        return Verdict(ABSENT, "it was not found where the atlas expects it")
-    reasons = []
-    if doubt(signs, usual, whole=not cut) > _MOST_DOUBT or signs.accord < _LEAST_ACCORD:
-        odd = oddities(signs, usual, whole=not cut)
-        reasons = sorted(odd, key=lambda reason: -odd[reason])[:2]
-        reasons = reasons[:1] + [reason for reason in reasons[1:] if odd[reason] > 1]
-    if is_absent(signs, usual):
-        reasons.append("it may be absent")
-    if _touches(Volume(odds.array > 0, odds.grid), image, at_its_edge=False):
-        reasons.append("it goes on beyond where the atlas looks for it")
-    if cut:
-        state = REVIEW if reasons else CUT
-        return Verdict(state, "; ".join([*reasons, "the field of view cuts it"]))
-    return Verdict(REVIEW, "; ".join(reasons)) if reasons else Verdict()
+@dataclass(frozen=True)
+class Judge:
+    """Compares the signs of a scan's structures with the atlas's norms. Both are by name."""
+
+    signs: Mapping[str, Signs]
+    norms: Mapping[str, Signs]
+
+    def _doubt(self, name: str, *, whole: bool = False) -> float:
+        return doubt(self.signs[name], self.norms[name], whole=whole)
+
+    def _unlike_its_twin(self, name: str) -> bool:
+        """Both sides take up contrast alike. If they differ, the more doubtful one is wrong."""
+        twin, usual_hu = twin_of(name, self.signs), self.norms[name].asymmetry_hu
+        differs = self.signs[name].asymmetry_hu > 3 * usual_hu + _ASYMMETRY_HU
+        return differs and self._doubt(name) > self._doubt(twin)
+
+    def is_absent(self, name: str) -> bool:
+        """Whether other tissue has taken the structure's place, where no contour is right."""
+        signs, usual = self.signs[name], self.norms[name]
+        if usual.fat < _SOLID_FAT and signs.fat > usual.fat + _GONE_FAT:
+            return True
+        impostor = self._unlike_its_twin(name) and self._doubt(name) > _MOST_DOUBT
+        least = _IMPOSTOR_FILL if impostor else _GONE_FILL
+        return usual.certainty > _RELIABLE and signs.fill < least * usual.fill
+
+    def verdict(self, name: str, odds: Volume, image: Volume, *, cut: bool) -> Verdict:
+        """On a structure that was found, with its odds on a crop of the image that was searched."""
+        signs, reasons = self.signs[name], []
+        if self._doubt(name, whole=not cut) > _MOST_DOUBT or signs.accord < _LEAST_ACCORD:
+            odd = oddities(signs, self.norms[name], whole=not cut)
+            first, second, *_ = sorted(odd, key=lambda reason: -odd[reason])
+            reasons = [first, second] if odd[second] > 1 else [first]
+        if self.is_absent(name):
+            reasons.append("it may be absent")
+        if self._unlike_its_twin(name):
+            reasons.append("its tissue is unlike the other side's")
+        if _touches(Volume(odds.array > 0, odds.grid), image, at_its_edge=False):
+            reasons.append("it goes on beyond where the atlas looks for it")
+        state = REVIEW if reasons else CUT if cut else GOOD
+        return Verdict(state, "; ".join(reasons + ["the field of view cuts it"] * cut))
