@@ -9,9 +9,7 @@ from pathlib import Path
 
 from ctatlas.model.anatomy import Terminology
 from ctatlas.model.errors import InputError
-from ctatlas.model.structure import Structure, structure_key
-
-_LARGEST_VALUE = 65535
+from ctatlas.model.structure import LARGEST_VALUE, Structure, structure_key
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ def label_values(wishes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     """For each name its own value, if it has just one and that is free, or else the lowest free."""
     values: dict[str, int] = {}
     for name, wish in wishes.items():
-        if len(wish) == 1 and 0 < wish[0] <= _LARGEST_VALUE and wish[0] not in values.values():
+        if len(wish) == 1 and 0 < wish[0] <= LARGEST_VALUE and wish[0] not in values.values():
             values[name] = wish[0]
     taken = set(values.values())
     free = (value for value in itertools.count(1) if value not in taken)

@@ -16,6 +16,9 @@ from ctatlas.model.anatomy import (
     Anatomy,
     Terminology,
 )
+from ctatlas.model.errors import InputError
+
+LARGEST_VALUE = 65535
 
 
 def _sides(left: str, right: str) -> dict[str, str]:
@@ -106,6 +109,14 @@ class Structure:
 
     name: str
     value: int
+
+    def __post_init__(self) -> None:
+        # Names go into the headers of image files and into solver input, line by line.
+        if re.search("[\x00-\x1f]", self.name) or not 0 <= self.value <= LARGEST_VALUE:
+            raise InputError(
+                f"{self.name!r} with the value {self.value} cannot be a structure. Give it a name "
+                f"on one line and a value up to {LARGEST_VALUE}."
+            )
 
     @property
     def key(self) -> str:

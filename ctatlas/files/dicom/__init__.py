@@ -3,4 +3,4 @@
 import warnings
 
 # Hospitals' files break the standard in small ways, and pydicom's complaints quote their values.
-warnings.filterwarnings("ignore", module=r"pydicom\.")
+warnings.filterwarnings("ignore", module=r"(pydicom|highdicom)\.")
