@@ -26,7 +26,7 @@ ENDINGS = [".dcm", ".seg.dcm"]
 
 
 def tool(name):
-    if not shutil.which(name) and not os.environ.get("CI"):
+    if not shutil.which(name) and not os.environ.get("CTATLAS_CI"):
         pytest.skip(f"{name} is not installed")
     return name
 
@@ -94,17 +94,18 @@ def test_the_files_conform_to_the_standard(tmp_path, kind, ending):
     assert [line for line in said.stderr.splitlines() if line.startswith("Error")] == []
 
 
-@pytest.mark.parametrize("kind", ["head first", "feet first", "prone"])
+@pytest.mark.parametrize("kind", ["head first", "feet first", "tilted", "uneven"])
 def test_plastimatch_reads_the_same_masks(tmp_path, kind):
     scan = series(tmp_path, kind)
     labels = shapes(read_scan(scan).grid)
     write_result(labels, STRUCTURES, tmp_path / "a.dcm", scan)
-    write_image(labels.upright(), tmp_path / "grid.mha")
+    write_image(labels, tmp_path / "grid.mha")
     line = "convert --input a.dcm --fixed grid.mha --output-prefix masks"
     subprocess.run([tool("plastimatch"), *line.split()], cwd=tmp_path, check=True)
     for name, value in (("Liver", 5), ("Kidney_L", 40)):
         found = read_image(tmp_path / "masks" / f"{name}.mha").array > 0
-        assert dice(found, labels.upright().array == value) >= 0.99
+        real = UNEVEN if kind == "uneven" else slice(None)
+        assert dice(found[real], labels.array[real] == value) >= 0.99
 
 
 def test_results_refer_to_their_source_and_carry_codes_and_notes(tmp_path):
@@ -186,14 +187,23 @@ def test_contours_as_planning_systems_draw_them(tmp_path, caplog):
     outer, whole = box(scan, (2, 2, 1), (20, 18, 9))
     inner, hole = box(scan, (6, 6, 3), (12, 12, 6))
     sparse, tall = box(scan, (3, 3, 1), (8, 9, 10))
-    regions = {"nested": outer + inner + outer[:1], "sparse": sparse[::2], "empty": []}
+    copies = [
+        np.roll(points, 1, axis=0) + np.array([0.01, 0, 0]) for points in outer[:4] + inner[:1]
+    ]
+    island, kernel = box(scan, (8, 8, 3), (10, 10, 5))
+    beside, more = box(scan, (16, 4, 2), (23, 9, 4))
+    regions = {
+        "nested": island + outer + inner + copies + beside,
+        "sparse": sparse[::2],
+        "empty": [],
+    }
     regions["point"] = [outer[0][:1]]
     path = hospital.rtstruct(source, tmp_path / "RS", regions)
     write_image(reoriented := scan.upright(), tmp_path / "ct.nii")
     for given in (save(source, tmp_path / "ct"), tmp_path / "ct.nii"):
         found = masks_of(path, reoriented.grid, given)
         assert found.keys() == {"nested", "sparse"}
-        assert np.array_equal(found["nested"], whole & ~hole)
+        assert np.array_equal(found["nested"], whole & ~hole | kernel | more)
         assert np.array_equal(found["sparse"], tall)
     assert "sparse on only some slices" in caplog.text
 

@@ -98,7 +98,7 @@ def _entries(path: Path) -> Iterator[Entry]:
         raise InputError(f"{path} does not exist. Check the path.")
     folders = [folder for folder in visible(path) if folder.is_dir()] if path.is_dir() else []
     if path.suffix.lower() in (".csv", ".tsv", ".txt") and path.is_file():
-        rows = read_table(path, _COLUMNS, ("scan", "labels"))
+        rows = read_table(path, _COLUMNS, ("scan",))
         check_count(len(rows), path)
         yield from (_row(path, line, row) for line, row in rows.items())
     elif (path / "imagesTr").is_dir():

@@ -14,6 +14,8 @@ from ctatlas.files.atomic import replacing
 from ctatlas.files.limits import MOST_TEXT_BYTES
 from ctatlas.model.errors import InputError
 
+SEPARATORS = ",;\t|"
+
 
 def read_text(path: Path) -> str:
     try:
@@ -44,36 +46,43 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not valid JSON ({error}). Correct it there.") from error
 
 
+def rows_of(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
+    """Each row's line number and cells."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        return [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise InputError(f"{path} is not a table ({error}). Save it as CSV.") from error
+
+
 def read_table(
     path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str]
 ) -> dict[int, dict[str, str]]:
     """The rows under the header, by line number. `columns` gives the headings for each column.
 
-    The header is the first row with all `required` columns, under any common separator.
+    The header is the row with all `required` columns and most others, under any common separator.
     """
     text = read_text(path)
     column_of = {heading: column for column, known in columns.items() for heading in known}
-    for separator in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise InputError(f"{path} is not a table ({error}). Save it as CSV.") from error
+    found = []
+    for rows in (rows_of(path, text, separator) for separator in SEPARATORS):
         for n, (_, cells) in enumerate(rows):
             header = [
                 column_of.get(" ".join(c.casefold().replace("_", " ").split())) for c in cells
             ]
-            if not all(column in header for column in required):
-                continue
-            if twice := [column for column in columns if header.count(column) > 1]:
-                raise InputError(f"{path} has two columns for {twice[0]}. Remove one.")
-            body = {
-                line: {key: cell for key, cell in zip(header, row, strict=False) if key and cell}
-                for line, row in rows[n + 1 :]
-                if row != cells
-            }
-            return {line: row for line, row in body.items() if row}
-    raise InputError(f"{path} has no header row. Add one with {' and '.join(required)}.")
+            if all(column in header for column in required):
+                found.append((header, rows, n))
+    if not found:
+        raise InputError(f"{path} has no header row. Add one with {' and '.join(required)}.")
+    header, rows, n = max(found, key=lambda option: len(set(option[0]) - {None}))
+    if twice := [column for column in columns if header.count(column) > 1]:
+        raise InputError(f"{path} has two columns for {twice[0]}. Remove one.")
+    body = {
+        line: {key: cell for key, cell in zip(header, row, strict=False) if key and cell}
+        for line, row in rows[n + 1 :]
+        if row != rows[n][1]
+    }
+    return {line: row for line, row in body.items() if row}
 
 
 def _cell(value: object) -> object:

@@ -11,7 +11,7 @@ import numpy as np
 from pydicom.dataset import Dataset
 
 from ctatlas.files.dicom.patches import Patch, distinct, lie_on, slabs, stacked
-from ctatlas.files.dicom.polygons import filled
+from ctatlas.files.dicom.polygons import enclosed, filled
 from ctatlas.files.dicom.stacks import WIDEST_GAP_MM
 from ctatlas.files.limits import check_size
 from ctatlas.model.cohort import Outline
@@ -78,14 +78,14 @@ def _lattice(polygons: Sequence[Array], scan: Grid | None, path: Path) -> Grid:
     )
 
 
-def _patch(polygons: list[Array], k: float, path: Path) -> Patch:
-    # A contour that is stored twice would cancel itself.
-    flat = [points[:, :2] for points in {points.tobytes(): points for points in polygons}.values()]
+def _patch(polygons: list[Array], k: float, path: Path, *, xor: bool) -> Patch:
+    flat = [points[:, :2] for points in polygons]
     every = np.concatenate(flat)
     low = np.floor(every.min(axis=0)).astype(int)
     columns, rows = (np.ceil(every.max(axis=0)).astype(int) - low + 1).tolist()
     check_size((columns, rows, 100), path)
-    return Patch(low[0], low[1], k, filled((points - low for points in flat), (rows, columns)))
+    fill = filled if xor else enclosed
+    return Patch(low[0], low[1], k, fill([points - low for points in flat], (rows, columns)))
 
 
 def read_rois(
@@ -96,6 +96,11 @@ def read_rois(
     rois = {
         int(roi.ReferencedROINumber): [p for p in map(_points, _closed(roi)) if len(p) > 2]
         for roi in data.ROIContourSequence
+    }
+    xor = {
+        int(roi.ReferencedROINumber)
+        for roi in data.ROIContourSequence
+        if any(contour.ContourGeometricType.endswith("XOR") for contour in _closed(roi))
     }
     wanted = [points for outline in outlines for points in rois[outline.values[0]]]
     if not wanted:
@@ -121,5 +126,7 @@ def read_rois(
                 "%s has %s on only some slices. Those between are filled.", path, outline.name
             )
             spans[1:, 0] = spans[:-1, 1] = (spans[1:, 0] + spans[:-1, 1]) / 2
-        patches = [_patch(by_plane[n], heights[n], path) for n in used]
+        patches = [
+            _patch(by_plane[n], heights[n], path, xor=outline.values[0] in xor) for n in used
+        ]
         yield stacked(patches, spans, grid, path) if patches else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -25,6 +25,49 @@ def filled(polygons: Iterable[Array], shape: tuple[int, int]) -> Array:
         columns = np.ceil(x + (rows - y) / dy * dx).clip(0, shape[1]).astype(int)
         np.logical_xor.at(crossings, (rows, columns), True)
     return np.asarray(np.logical_xor.accumulate(crossings, axis=1)[:, :-1])
+
+
+def _area(points: Array) -> float:
+    (x, y), (next_x, next_y) = points.T, np.roll(points, -1, axis=0).T
+    return abs(float(x @ next_y - y @ next_x)) / 2
+
+
+def enclosed(polygons: Sequence[Array], shape: tuple[int, int]) -> Array:
+    """Like `filled`, but only a polygon that lies within another is a hole, or an island in one.
+
+    Planning systems store some contours several times over, and these must not cancel.
+    """
+    if len(polygons) == 1:
+        return filled(polygons, shape)
+    areas = np.array([_area(points) for points in polygons])
+    bounds = np.array([[*points.min(axis=0), *-points.max(axis=0)] for points in polygons])
+    pixels = np.zeros(shape, bool)
+    # For each pixel, the last polygon that was drawn over it, and for each polygon its parent.
+    latest = np.full(shape, -1)
+    parents: dict[int, int] = {}
+    depths = {-1: 0}
+    for n in np.argsort(-areas, kind="stable").tolist():
+        (i, j), (right, below) = (
+            np.ceil(bounds[n, :2]).astype(int),
+            np.ceil(-bounds[n, 2:]).astype(int),
+        )
+        own = filled([polygons[n] - (i, j)], (below - j, right - i))
+        if not own.any():
+            continue
+        under, counts = np.unique(latest[j:below, i:right][own], return_counts=True)
+        parent = int(under[counts.argmax()])
+        if counts[under < 0].sum() > 0.1 * counts.sum():
+            parent = -1
+        while (
+            parent >= 0
+            and areas[n] > 0.9 * areas[parent]
+            and (bounds[n] - bounds[parent]).min() < 0.1
+        ):
+            parent = parents[parent]
+        parents[n], depths[n] = parent, depths[parent] + 1
+        latest[j:below, i:right][own] = n
+        pixels[j:below, i:right][own] = depths[n] % 2
+    return pixels
 
 
 def _cut_to_holes(inside: Array, walls: Array) -> None:

@@ -1,0 +1,170 @@
+import shutil
+
+import numpy as np
+import pytest
+from hospital import PATIENT, box, ct, rtstruct, save, slices
+from making import run, table
+
+from ctatlas import InputError, Volume, check_cohort, read_cohort, write_result
+from ctatlas.files.images import write_image
+from ctatlas.files.label_names import read_aliases
+from ctatlas.files.labels import subject_masks
+from ctatlas.files.privacy import public_names, scrubbed
+from ctatlas.imaging.masks import pasted
+from ctatlas.model.cohort import Outline, Subject
+from ctatlas.model.naming import anatomy_only
+from ctatlas.model.structure import Structure
+
+LIVER, KIDNEY = box(ct(), (2, 2, 1), (12, 12, 9)), box(ct(), (10, 8, 3), (20, 16, 7))
+HELPERS = dict.fromkeys(["BODY", "PTV_60", "CouchSurface", "Ring 2cm"], LIVER[0])
+
+
+@pytest.fixture
+def clinic(tmp_path):
+    """Three patients, each exported in another way and named by another habit."""
+    top = tmp_path / "clinic"
+    first = slices(ct())
+    save(first, top / "a")
+    rtstruct(first, top / "a" / "RS.dcm", {"Liver": LIVER[0], "Lt Kid": KIDNEY[0]} | HELPERS)
+    second = slices(ct(seed=1))
+    save(second, top / "b" / "study" / "CT")
+    save(
+        slices(ct(seed=5), FrameOfReferenceUID=second[0].FrameOfReferenceUID),
+        top / "b/study/CT",
+        "x",
+    )
+    regions = {"Rein_G": KIDNEY[0], "Foie": LIVER[0], "Nyre sin": [], "essai 2": LIVER[0]}
+    rtstruct(second, top / "b" / "study" / "RT" / "1", regions)
+    third = save(slices(ct(seed=2)), top / "c" / "CT")
+    labels = Volume(np.where(KIDNEY[1], 2, LIVER[1]).astype(np.uint8), ct().grid)
+    structures = [Structure("liver", 1), Structure("kidney_left", 2)]
+    write_result(labels, structures, top / "c" / "organs.seg.dcm", third)
+    return top
+
+
+def assert_holds_the_organs(cohort):
+    assert [subject.name for subject in cohort.subjects] == ["a", "b", "c"]
+    assert [structure.tg263 for structure in cohort.structures] == ["Liver", "Kidney_L"]
+    for subject in cohort.subjects:
+        masks = {name: pasted(mask, ct().grid) for name, mask in subject_masks(subject).items()}
+        assert np.array_equal(masks["Lt Kid"], KIDNEY[1])
+        assert np.array_equal(masks["Liver"], LIVER[1] & ~KIDNEY[1])
+
+
+def test_a_folder_of_patients(clinic, caplog):
+    save(slices(ct()), clinic / "d")
+    cohort = read_cohort(clinic)
+    assert_holds_the_organs(cohort)
+    assert cohort.subjects[1].scan == clinic / "b/study/CT/IM0"
+    for said in ("them: PTV_60.", "BODY, CouchSurface, Ring 2cm.", "have: essai 2.", "use: d."):
+        assert said in caplog.text
+
+
+def test_a_table_of_dicom_files(clinic):
+    rows = "Patient;CT;RTSTRUCT\na;a;a\nb;b/study/CT/IM5;b/study/RT/1\nc;c;c/organs.seg.dcm"
+    (clinic / "t.csv").write_text(rows)
+    assert_holds_the_organs(read_cohort(clinic / "t.csv"))
+
+
+def test_a_target_is_kept_when_it_is_asked_for(clinic):
+    cohort = read_cohort(clinic, structures=["ptv 60", "liver"])
+    assert [structure.name for structure in cohort.structures] == ["Liver", "PTV_60"]
+
+
+def test_an_alias_table_renames_and_leaves_out(clinic, tmp_path):
+    (aliases := tmp_path / "a.csv").write_text(
+        "Alias;Structure\nESSAI_2;spleen\nfoie;\nnyre;kidney"
+    )
+    cohort = read_cohort(clinic, aliases=aliases)
+    assert [outline.name for outline in cohort.subjects[1].outlines] == ["Lt Kid", "spleen"]
+    assert read_aliases(aliases).standard("Nyre_R") == "right kidney"
+    aliases.write_text("alias,structure\nRM,cord\nrm,rectum")
+    with pytest.raises(InputError, match="line 3: rm already stands for cord"):
+        read_cohort(clinic, aliases=aliases)
+
+
+def test_what_is_anatomy_and_what_is_not(tmp_path):
+    anatomy = [
+        "OpticNrv_L",
+        "vertebral body",
+        "Kidney_L",
+        "Kidney_R",
+        "Musc_Constrict",
+        "肝",
+        "Lungs",
+    ]
+    others = ["zPTVopt", "Lung-GTV", "Cord+5", "SpinalCord_PRV05", "External", "z_Ring", "Kidneys"]
+    others += ["Dose 50[Gy]", "iso", "Bolus 1cm", "Brainstem_3mm", "ITV"]
+    outlines = [Outline(name, tmp_path) for name in anatomy + others]
+    outlines.append(Outline("Bett", tmp_path, role="SUPPORT"))
+    kept, notes = anatomy_only([Subject("a", tmp_path, tuple(outlines))])
+    assert [outline.name for outline in kept[0].outlines] == anatomy
+    assert all(name in " ".join(notes) for name in [*others, "Bett"])
+
+
+@pytest.mark.parametrize("damaged", ["b/study/RT/1", "b/study/CT/IM4"])
+def test_a_damaged_file_costs_only_its_patient(clinic, damaged):
+    (clinic / damaged).write_bytes((clinic / damaged).read_bytes()[:-200])
+    first, second, _ = sorted(read_cohort(clinic).subjects, key=lambda subject: subject.name)
+    assert len(subject_masks(first)) == 2
+    with pytest.raises(InputError, match=f"{damaged} is damaged"):
+        subject_masks(second)
+
+
+def test_contours_without_their_series_are_refused(clinic):
+    shutil.rmtree(clinic / "c" / "CT")
+    with pytest.raises(InputError, match="dcm belongs to no CT series"):
+        read_cohort(clinic)
+
+
+def test_check_lists_every_problem_of_every_subject(clinic, capsys):
+    scan, mask = ct(), Volume(LIVER[1].astype(np.uint8), ct().grid)
+    write_image(scan, clinic / "good.nii.gz")
+    write_image(Volume(scan.array + 1024, scan.grid), clinic / "offset.nii")
+    write_image(mask, clinic / "masks" / "liver.nrrd")
+    write_image(
+        Volume(mask.array, mask.grid.cropped(np.s_[90:102, 0:20, 0:24])), clinic / "far.nii"
+    )
+    (clinic / "cut.nii.gz").write_bytes((clinic / "good.nii.gz").read_bytes()[:-2000])
+    rows = {
+        "good.nii.gz,masks": [],
+        "good.nii.gz,": [],
+        "none.nii,masks": ["none.nii does not exist"],
+        "cut.nii.gz,masks": ["cut.nii.gz is damaged"],
+        "good.nii.gz,far.nii": ["far.nii lies outside"],
+        "c,a/RS.dcm": ["was not drawn on"],
+        "b,good.nii.gz": ["2 CT volumes", "negative values"],
+        "offset.nii,masks": [],
+    }
+    (clinic / "t.csv").write_text("\n".join(["scan,labels", *rows]))
+    for check, causes in zip(check_cohort(clinic / "t.csv"), rows.values(), strict=True):
+        assert all(cause in problem for cause, problem in zip(causes, check.problems, strict=True))
+    assert run("check", clinic / "t.csv", "-o", clinic / "found.csv") == 1
+    assert "2 of 8 can be used" in capsys.readouterr().out
+    found = table(clinic / "found.csv")
+    assert (found[0]["structures"], found[0]["problems"]) == ("liver", "")
+    assert "not Hounsfield units" in found[-1]["problems"]
+
+
+def test_too_many_subjects_are_refused_before_any_is_looked_at(tmp_path):
+    (tmp_path / "t.csv").write_text("scan,labels\n" + "".join(f"{n},x\n" for n in range(2001)))
+    with pytest.raises(InputError, match="2001 subjects, and the limit is 2000"):
+        read_cohort(tmp_path / "t.csv")
+
+
+def test_names_that_hold_identifiers_are_not_shown(clinic):
+    (clinic / "a").rename(clinic / "mrn-8675309 planning")
+    (clinic / "b").rename(clinic / "QutsrZyxwv")
+    names = {subject.local_name: subject.name for subject in read_cohort(clinic).subjects}
+    assert names == {"QutsrZyxwv": "subject-001", "c": "c", "mrn-8675309 planning": "subject-003"}
+    given = ["1.2.840.113619.2.55", "case 7", "2019-03-05"]
+    assert public_names(given, [clinic / "c"] * 3) == ["subject-001", "case 7", "subject-003"]
+
+
+def test_messages_and_structure_names_lose_their_identifiers(tmp_path):
+    series = slices(ct())
+    scan = save(series, tmp_path / "Dr Who" / PATIENT["PatientID"] / "CT 1")
+    text = f"{scan}/IM3 and {scan.parent}/RS.dcm of ZYXWV in {series[0].StudyInstanceUID} are cut."
+    assert scrubbed(text, [scan]) == "[file] and [file] of [identifier] in [identifier] are cut."
+    rtstruct(series, scan / "RS.dcm", {"graft Zyxwv": LIVER[0]})
+    assert [structure.name for structure in read_cohort(scan).structures] == ["graft x"]
