@@ -43,6 +43,7 @@ from .model.mesh import Landmarks as Landmarks
 from .model.settings import PARK_2003 as PARK_2003
 from .model.settings import BoneSettings as BoneSettings
 from .model.settings import OrganSettings as OrganSettings
+from .model.structure import Structure as Structure
 from .model.transform import Transform as Transform
 from .model.verdict import Verdict as Verdict
 from .model.volume import Volume as Volume

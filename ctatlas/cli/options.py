@@ -40,6 +40,16 @@ def add_structures(command: ArgumentParser) -> None:
     )
 
 
+def add_aliases(command: ArgumentParser) -> None:
+    about = "a CSV table of alias and structure, for local names"
+    command.add_argument("--aliases", metavar="TABLE", help=about)
+
+
+def add_naming(command: ArgumentParser) -> None:
+    add_aliases(command)
+    command.add_argument("--local-names", action="store_true", help="do not rename to TG-263")
+
+
 def _add_setting(group: Any, setting: Field[Any], default: object, shown: str) -> None:
     group.add_argument(
         "--" + setting.name.replace("_", "-"),

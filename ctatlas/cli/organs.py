@@ -8,7 +8,7 @@ from typing import Any
 import ctatlas
 from ctatlas.cli import options, summaries
 from ctatlas.cli.display import progress_bar
-from ctatlas.model.settings import ORGAN_METHODS, PARK_2003, OrganSettings
+from ctatlas.model.settings import ORGAN_METHODS, PARK_2003, RESULT_FORMATS, OrganSettings
 
 
 def _settings(arguments: Namespace) -> OrganSettings:
@@ -23,6 +23,7 @@ def build(arguments: Namespace) -> int:
             arguments.output,
             _settings(arguments),
             structures=arguments.structures,
+            aliases=arguments.aliases,
             reference=arguments.reference,
             control_points=arguments.control_points,
             points=arguments.points,
@@ -40,6 +41,7 @@ def add(arguments: Namespace) -> int:
             arguments.atlas,
             arguments.cohorts,
             arguments.output,
+            aliases=arguments.aliases,
             retrain=arguments.retrain,
             progress=progress,
         )
@@ -63,6 +65,7 @@ def segment(arguments: Namespace) -> int:
             arguments.output,
             ending=f".{arguments.format}",
             probabilities=arguments.probabilities,
+            naming=ctatlas.Naming(arguments.local_names, arguments.aliases),
             points=arguments.points,
             points_out=arguments.points_out,
             transform_out=arguments.transform_out,
@@ -82,6 +85,7 @@ def validate(arguments: Namespace) -> int:
             arguments.output,
             _settings(arguments),
             structures=arguments.structures,
+            aliases=arguments.aliases,
             folds=arguments.folds,
             atlas_size=arguments.atlas_size,
             progress=progress,
@@ -98,6 +102,7 @@ def reproduce(arguments: Namespace) -> int:
             arguments.output,
             options.changed_settings(arguments, PARK_2003),
             structures=arguments.structures,
+            aliases=arguments.aliases,
             folds=arguments.folds,
             sample=arguments.sample,
             progress=progress,
@@ -107,8 +112,9 @@ def reproduce(arguments: Namespace) -> int:
 
 
 def _add_cohorts(command: ArgumentParser) -> None:
-    about = "a Decathlon, nnU-Net or TotalSegmentator folder, or a CSV table"
+    about = "a Decathlon, nnU-Net, TotalSegmentator or DICOM folder, or a CSV table"
     command.add_argument("cohorts", metavar="COHORT", nargs="+", help=about)
+    options.add_aliases(command)
 
 
 def _add_method(command: ArgumentParser) -> None:
@@ -148,10 +154,11 @@ def _add_segment(group: Any) -> None:
     options.add_output(command, "OUT", "a folder; for one scan also a file in any of the formats")
     option(
         "--format",
-        choices=("nii.gz", "seg.nrrd", "nrrd", "mha"),
+        choices=RESULT_FORMATS,
         default="nii.gz",
-        help="of the labels written into a folder (default: nii.gz)",
+        help="of the labels written into a folder; dcm is RTSTRUCT (default: nii.gz)",
     )
+    options.add_naming(command)
     option("--probabilities", action="store_true", help="also write probability maps")
     option("--points", metavar="P.mrk.json", help="markups to start from, or a folder of them")
     option("--points-out", metavar="P.mrk.json", help="also write the control points as found")

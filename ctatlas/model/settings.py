@@ -7,6 +7,8 @@ from typing import Any
 
 from ctatlas.model.errors import InputError
 
+#: The endings on offer. `dcm` is an RT Structure Set, and `seg.dcm` a DICOM Segmentation.
+RESULT_FORMATS = ("nii.gz", "seg.nrrd", "nrrd", "mha", "dcm", "seg.dcm")
 REGISTRATION_METHODS = ("dense", "tps", "affine")
 
 

@@ -29,7 +29,7 @@ def _in_its_names(atlas: OrganAtlas, cohort: Cohort) -> Cohort:
     names = {s.name: known[s.key] for s in cohort.structures if s.key in known}
     if not names:
         raise InputError(
-            f"{cohort.subjects[0].outlines[0].path} has none of the atlas's structures. Name its "
+            f"{cohort.subjects[0].scan} is labelled for none of the atlas's structures. Name its "
             f"labels {', '.join(known.values())}."
         )
     for structure in (s for s in cohort.structures if s.name not in names):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctatlas.files.checkpoints import fingerprint
-from ctatlas.files.labels import read_masks
+from ctatlas.files.labels import subject_masks
 from ctatlas.files.scans import read_scan
 from ctatlas.imaging.body import body
 from ctatlas.imaging.masks import corners_of, regridded
@@ -72,7 +72,7 @@ def region(image: Volume, structures_lps: Array) -> Volume:
 
 
 def _read_candidate(subject: Subject, key: str, spacing_mm: float) -> Candidate | None:
-    outlined = read_masks(subject.outlines)
+    outlined = subject_masks(subject)
     if not outlined:
         return None
     scan = read_scan(subject.scan)
@@ -115,7 +115,7 @@ def read_candidates(
     candidates = without_faulty(candidates, faults, leave_out)
     if not candidates:
         raise InputError(
-            f"{cohort.subjects[0].outlines[0].path} and all other label files are empty for "
+            f"The labels of {cohort.subjects[0].scan} and of all other scans are empty for "
             f"{', '.join(s.name for s in cohort.structures)}. Check the label values and names."
         )
     for subject in (subject for subject, candidate in read.items() if candidate is None):

@@ -89,7 +89,7 @@ def choose_reference(members: Sequence[Member], progress: Progress) -> Member:
 
 def choose_frame(candidates: Sequence[Candidate], steering: Steering, progress: Progress) -> Frame:
     """Follow the user's choices, and make the rest."""
-    members = {candidate.subject.name: candidate.member for candidate in candidates}
+    members = {c.subject.local_name or c.subject.name: c.member for c in candidates}
     if steering.reference and steering.reference not in members:
         raise InputError(
             f"{steering.reference} is not among the usable subjects, so it cannot be the "

@@ -10,7 +10,8 @@ from typing import Generic, TypeVar
 
 from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints, fingerprint
 from ctatlas.files.images import image_ending, stem
-from ctatlas.files.scans import read_scan
+from ctatlas.files.results import result_ending
+from ctatlas.files.scans import read_scan, scan_files
 from ctatlas.jobs.progress import Progress
 from ctatlas.model.cohort import distinct_names
 from ctatlas.model.errors import InputError
@@ -42,7 +43,7 @@ def scan_names(scans: Sequence[Path]) -> list[str]:
 
 def output_paths(scans: Sequence[Path], out: Path, ending: str) -> list[Path]:
     """`out` itself if it names a file for a single scan, or else a file in it for each scan."""
-    typed = image_ending(out) or out.name.endswith(ending)
+    typed = image_ending(out) or result_ending(out) or out.name.endswith(ending)
     if out.is_dir() or not (typed or (len(scans) == 1 and out.suffix)):
         return [out / (name + ending) for name in scan_names(scans)]
     if len(scans) > 1:
@@ -80,7 +81,7 @@ def run_scans(
         reading, working = part.split(1, 10)
         reading.report(0, "Reading the scan")
         scan = read_scan(path)
-        inputs = shared, path, scan, output.name
+        inputs = shared, scan_files(path) if checkpoints.folder else (), scan, output.name
         return checkpoints.kept(
             lambda: job(path, scan, output, working), *inputs, still=lambda: _written(output)
         )

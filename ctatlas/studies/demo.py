@@ -67,7 +67,7 @@ def _organ_demo(folder: Path, settings: OrganSettings, progress: Progress) -> Va
     unseen = read_cohort(folder / "unseen").subjects[0]
     scan = read_scan(unseen.scan)
     result = segment(atlas, scan, segmenting)
-    write_segmentation(result, scan, folder / f"{unseen.name}.seg.nrrd")
+    write_segmentation(result, scan, folder / f"{unseen.name}.seg.nrrd", unseen.scan)
     description = (
         f"Simulated data: one unseen phantom, segmented with an atlas of {len(atlas.members)} "
         "others. Phantoms are far easier than patients, so these are not clinical figures."

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from ctatlas.files.checkpoints import Checkpoints, fingerprint
-from ctatlas.files.labels import read_masks
+from ctatlas.files.labels import subject_masks
 from ctatlas.jobs.progress import Progress
 from ctatlas.model.atlas import OrganAtlas
 from ctatlas.model.cohort import Cohort, Subject
@@ -66,7 +66,7 @@ def true_masks(
     subject: Subject, structures: Sequence[Structure], grid: Grid
 ) -> dict[Structure, Volume]:
     """Those of the structures that the subject is labelled for, on crops of its scan's grid."""
-    masks = read_masks(subject.outlines)
+    masks = subject_masks(subject)
     placed = {s: mask_on(masks[s.name], grid) for s in structures if s.name in masks}
     return {structure: mask for structure, mask in placed.items() if mask}
 

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from ctatlas.files.atomic import check_ending, check_output, staged
 from ctatlas.files.control_points import points_files, read_guiding_points
-from ctatlas.files.images import check_writable, image_ending, stem, write_image
-from ctatlas.files.labels import write_labels
+from ctatlas.files.images import image_ending, stem, write_image
+from ctatlas.files.label_names import read_aliases
 from ctatlas.files.landmarks import write_landmarks
 from ctatlas.files.organ_atlas import load_organ_atlas
+from ctatlas.files.results import TG263, Naming, check_result, write_result
 from ctatlas.files.scans import find_scans
 from ctatlas.files.tables import write_table
 from ctatlas.files.transforms import write_transform
@@ -30,7 +31,7 @@ from ctatlas.studies.review import FAILED, write_review
 Measurements = tuple[Measurement, ...]
 
 _COLUMNS = ("scan", "structure", "label", "volume_ml", "mean_hu", "verdict", "note")
-_TRANSFORM_SPACING_MM = 5.0
+_TRANSFORM_SPACING_MM = 4.0
 
 
 def verdicts_of(measurements: Measurements) -> dict[str, Verdict]:
@@ -49,13 +50,25 @@ def _write_volumes(path: Path, outcomes: Iterable[Outcome[Measurements]]) -> Non
 
 
 def write_segmentation(
-    result: Segmentation, scan: Volume, path: str | Path, *, probabilities: bool = False
+    result: Segmentation,
+    scan: Volume,
+    path: str | Path,
+    source: str | Path,
+    *,
+    probabilities: bool = False,
+    naming: Naming = TG263,
 ) -> None:
-    """Write the labels to `path`, and beside them the volumes, an overlay and any probabilities."""
-    path = Path(path)
-    name, ending = stem(path), image_ending(path).removeprefix(".seg")
+    """Write the labels to `path`, and beside them the volumes, an overlay and any probabilities.
+
+    `source` is where the scan was read from. DICOM results refer to it, and carry the verdicts.
+    """
+    path, verdicts = Path(path), verdicts_of(result.measurements).items()
+    name, ending = stem(path), image_ending(path).removeprefix(".seg") or ".nrrd"
+    notes = {n: ": ".join(filter(None, astuple(verdict))) for n, verdict in verdicts}
     with staged(path.parent) as out:
-        write_labels(result.labels, result.structures, out / path.name)
+        write_result(
+            result.labels, result.structures, out / path.name, source, notes=notes, naming=naming
+        )
         _write_volumes(out / f"{name}.volumes.csv", [Outcome(path, path, result.measurements)])
         picture = overlay_png(scan, result.labels, result.structures)
         (out / f"{name}.overlay.png").write_bytes(picture)
@@ -95,6 +108,7 @@ def segment_files(
     *,
     ending: str = ".nii.gz",
     probabilities: bool = False,
+    naming: Naming = TG263,
     points: str | Path | None = None,
     points_out: str | Path | None = None,
     transform_out: str | Path | None = None,
@@ -114,20 +128,21 @@ def segment_files(
     found_points = _extra_paths(points_out, ".mrk.json", targets, out)
     transforms = _extra_paths(transform_out, ".h5", targets, out)
     for target in targets:
-        check_writable(target)
+        check_result(target)
     for path in (*targets, *found_points.values(), *transforms.values()):
         check_output(path, [*paths, *given.values(), Path(atlas)])
+    aliases = read_aliases(naming.aliases)
     progress.report(0, "Reading the atlas")
     loaded = load_organ_atlas(atlas)
 
     def job(path: Path, scan: Volume, target: Path, part: Progress) -> Measurements:
         segmenting, writing = part.split(10, 1)
-        check_writable(target, scan.grid)
+        check_result(target, path)
         start = given.get(path)
         guiding = read_guiding_points(start, loaded.control_points, scan.grid) if start else None
         result = segment(loaded, scan, segmenting, points=guiding)
         writing.report(0, "Writing")
-        write_segmentation(result, scan, target, probabilities=probabilities)
+        write_segmentation(result, scan, target, path, probabilities=probabilities, naming=naming)
         if found_points:
             write_landmarks(result.control_points, found_points[target])
         if transforms:
@@ -135,7 +150,7 @@ def segment_files(
             write_transform(invert(result.from_template, grid), scan.grid, transforms[target])
         return result.measurements
 
-    options = probabilities, str(points_out), str(transform_out)
+    options = probabilities, str(points_out), str(transform_out), naming.local, aliases
     starts = {str(scan): path for scan, path in given.items()}
     outcomes = run_scans(job, paths, targets, (Path(atlas), options, starts), progress)
     if targets != [out]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,8 +52,15 @@ def _save(atlas: OrganAtlas, out: Path, rows: Mapping[str, tuple[str, str]]) -> 
         write_table(subjects_table(scratch / out.name), _COLUMNS, known)
 
 
+def _points_name(subject: str) -> str:
+    """A table may call a subject anything, but its file stays in the folder."""
+    return re.sub(r'[/\\:*?"<>|]', "_", subject) + ".mrk.json"
+
+
 def _rows(subjects: Mapping[str, Subject]) -> dict[str, tuple[str, str]]:
-    return {key: (subject.name, str(subject.scan.absolute())) for key, subject in subjects.items()}
+    return {
+        key: (subject.local_name, str(subject.scan.absolute())) for key, subject in subjects.items()
+    }
 
 
 def build_files(
@@ -61,6 +69,7 @@ def build_files(
     settings: OrganSettings = DEFAULTS,
     *,
     structures: Sequence[str] = (),
+    aliases: str | Path | None = None,
     reference: str = "",
     control_points: str | Path | None = None,
     points: str | Path | None = None,
@@ -73,11 +82,11 @@ def build_files(
     `control_points` is a markups file on the subject named by `reference`. `points` and
     `points_out` are folders of markups files that are named like the subjects.
     """
-    cohort, out = read_cohort(*cohorts, structures=structures), Path(out)
-    names = [subject.name for subject in cohort.subjects]
+    cohort, out = read_cohort(*cohorts, structures=structures, aliases=aliases), Path(out)
+    names = [subject.local_name for subject in cohort.subjects]
     given = points_files(Path(points), names) if points else {}
     controls = [Path(control_points)] if control_points else []
-    outputs = [Path(points_out) / f"{name}.mrk.json" for name in names] if points_out else []
+    outputs = [Path(points_out) / _points_name(name) for name in names] if points_out else []
     for path in (out, subjects_table(out), *outputs):
         check_output(path, [*cohort_inputs(cohorts, cohort), *given.values(), *controls])
     if reference and reference not in names:
@@ -111,11 +120,12 @@ def add_files(
     cohorts: Sequence[str | Path],
     out: str | Path | None = None,
     *,
+    aliases: str | Path | None = None,
     retrain: bool = False,
     progress: Progress = SILENT,
 ) -> Built:
     """Take the cohorts' scans into an atlas file, in place or as `out`: see `add_subjects`."""
-    cohort, out, rows = read_cohort(*cohorts), Path(out or atlas), {}
+    cohort, out, rows = read_cohort(*cohorts, aliases=aliases), Path(out or atlas), {}
     for path in (out, subjects_table(out)):
         check_output(path, cohort_inputs(cohorts, cohort))
     if (table := subjects_table(Path(atlas))).exists():

@@ -8,6 +8,7 @@ from pathlib import Path
 from ctatlas.files.atomic import check_output
 from ctatlas.files.checkpoints import resuming
 from ctatlas.files.cohorts import read_cohort
+from ctatlas.files.tables import write_table
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.cohort import Cohort, Subject
 from ctatlas.model.settings import DEFAULTS, PARK_2003, OrganSettings
@@ -20,8 +21,14 @@ from ctatlas.studies.park_experiments import Experiments, run_experiments
 def _check_outputs(
     cohorts: Sequence[str | Path], cohort: Cohort, out: Path, names: Sequence[str]
 ) -> None:
-    for name in (*names, "report.html"):
+    for name in (*names, "report.html", "subjects.csv"):
         check_output(out / name, cohort_inputs(cohorts, cohort))
+
+
+def _write_key(cohort: Cohort, out: Path) -> None:
+    """The report hides names that hold a DICOM identifier. This table says who is who."""
+    rows = ((s.name, s.local_name, str(s.scan.absolute())) for s in cohort.subjects)
+    write_table(out / "subjects.csv", ("in report", "subject", "scan"), rows)
 
 
 def validate_files(
@@ -30,6 +37,7 @@ def validate_files(
     settings: OrganSettings = DEFAULTS,
     *,
     structures: Sequence[str] = (),
+    aliases: str | Path | None = None,
     folds: int = 4,
     atlas_size: int | None = None,
     progress: Progress = SILENT,
@@ -38,7 +46,7 @@ def validate_files(
 
     Also returns why any subject was left out. An interrupted run resumes.
     """
-    cohort, out = read_cohort(*cohorts, structures=structures), Path(out)
+    cohort, out = read_cohort(*cohorts, structures=structures, aliases=aliases), Path(out)
     _check_outputs(cohorts, cohort, out, organ_report.FILES)
     left_out: dict[Subject, str] = {}
     with resuming(out) as checkpoints:
@@ -52,6 +60,7 @@ def validate_files(
             checkpoints=checkpoints,
         )
         organ_report.write_report(result, out)
+        _write_key(cohort, out)
     return result, left_out
 
 
@@ -61,6 +70,7 @@ def reproduce_files(
     settings: OrganSettings = PARK_2003,
     *,
     structures: Sequence[str] = (),
+    aliases: str | Path | None = None,
     folds: int = 4,
     sample: str = "",
     progress: Progress = SILENT,
@@ -69,7 +79,7 @@ def reproduce_files(
 
     Also returns why any subject was left out. An interrupted run resumes.
     """
-    cohort, out = read_cohort(*cohorts, structures=structures), Path(out)
+    cohort, out = read_cohort(*cohorts, structures=structures, aliases=aliases), Path(out)
     _check_outputs(cohorts, cohort, out, park_report.FILES)
     left_out: dict[Subject, str] = {}
     with resuming(out) as checkpoints:
@@ -77,10 +87,11 @@ def reproduce_files(
             cohort,
             settings,
             folds=folds,
-            sample=sample,
+            sample=next((s.name for s in cohort.subjects if s.local_name == sample), sample),
             progress=progress,
             leave_out=left_out.__setitem__,
             checkpoints=checkpoints,
         )
         park_report.write_experiments(found, out)
+        _write_key(cohort, out)
     return found, left_out

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints
+from ctatlas.files.privacy import scrubbed
 from ctatlas.files.scans import read_scan
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.jobs.threads import thread_map
@@ -79,7 +80,7 @@ def scored_case(
     fold: int = 1,
 ) -> Case:
     """Compare the result for a subject's scan with its labels."""
-    refused = isinstance(result, InputError)
+    refusal = scrubbed(str(result), [subject.scan]) if isinstance(result, InputError) else ""
     blank = Volume(np.zeros(scan.grid.shape, np.uint8), scan.grid)
     labels = blank if isinstance(result, InputError) else result.labels
     truth = true_masks(subject, atlas.structures, scan.grid)
@@ -87,9 +88,7 @@ def scored_case(
     picture = overlay_png(scan, labels, atlas.structures, list(truth.values()))
     found = () if isinstance(result, InputError) else result.measurements
     verdicts = {m.structure: m.verdict for m in found if m.structure in scores}
-    return Case(
-        subject.name, fold, len(atlas.members), scores, verdicts, picture, str(result) * refused
-    )
+    return Case(subject.name, fold, len(atlas.members), scores, verdicts, picture, refusal)
 
 
 def _held_out_case(atlas: OrganAtlas, subject: Subject, fold: int, progress: Progress) -> Case:
