@@ -96,3 +96,10 @@ def test_simpleitk_applies_the_file_as_we_do(tmp_path, method):
         to_image(moving), to_image(fixed), saved, sitk.sitkLinear, -1000, sitk.sitkFloat32
     )
     assert np.quantile(np.abs(sitk.GetArrayFromImage(theirs) - ours.array), 0.9999) < 0.5
+
+
+def test_scans_that_share_no_anatomy_are_refused():
+    scan = phantom(0).scan
+    blobs = smooth_field(np.random.default_rng(0), scan.grid, 300, sigma=3).array[..., 0]
+    with pytest.raises(ctatlas.InputError, match="same part of the body"):
+        ctatlas.register(scan, ctatlas.Volume(blobs, scan.grid))

@@ -18,6 +18,22 @@ from ctatlas.registration.affine import FINE_AFFINE_ROUNDS, TISSUE_HU, register_
 from ctatlas.registration.dense import COARSE_ROUNDS, DENSE_ROUNDS, register_dense
 from ctatlas.registration.guided import before_dense, pose
 from ctatlas.registration.pyramid import Pyramid
+from ctatlas.registration.start import find_start
+
+#: Two people's scans of one region score 0.25 or more, and of different regions mostly below this.
+_LEAST_SCORE = 0.155
+
+
+def _pose(fixed: Pyramid, moving: Pyramid, guide: Guide | None) -> Transform:
+    if guide:
+        return pose(fixed, moving, guide)
+    start = find_start(fixed, moving)
+    if start.score < _LEAST_SCORE:
+        raise InputError(
+            "The two scans do not seem to show the same part of the body. If they do, give four "
+            "matching points in each to start from."
+        )
+    return start.transform
 
 
 def _or_body(outlines: Mapping[str, Volume] | None, scan: Volume) -> Mapping[str, Volume]:
@@ -63,7 +79,7 @@ def register(
         guide = Guide.between(fixed_points, moving_points) if moving_points else None
     hu = common_range(hu_range(fixed), hu_range(moving))
     target, source = thread_map(lambda scan: Pyramid.of_body(body(scan, 2, hu)), (fixed, moving))
-    start = before_dense(target, source, pose(target, source, guide), guide)
+    start = before_dense(target, source, _pose(target, source, guide), guide)
     starting.report(1, "Finding the pose")
     if method == "affine":
         return register_affine(target, source, start, FINE_AFFINE_ROUNDS)
