@@ -21,6 +21,8 @@ MODE_KINDS = ("shape", "density", "joint")
 #: A profile reaches this many steps to either side of the surface.
 PROFILE_REACH = 10
 
+_FAT_HU = -100
+
 
 @dataclass(frozen=True, eq=False)
 class Instance:
@@ -111,10 +113,16 @@ class BoneAtlas:
         return self.instance_of((), weights) if kind == "density" else self.instance_of(weights, ())
 
     def density_of(self, mean_hu: Array) -> Array:
-        """The atlas's density polynomials, raised or lowered to the given mean in each element."""
+        """The atlas's density polynomials, scaled to the given mean in each element.
+
+        A mean below that of fat, which modes reach far from the centre, is raised to it.
+        """
         if self.density is None:
             raise InputError("The atlas has no density. Build it from scans that are not clipped.")
-        return np.asarray(self.density + (mean_hu - self.density.mean(axis=1))[:, None], np.float32)
+        usual = self.density.mean(axis=1, keepdims=True)
+        wanted = np.maximum(mean_hu[:, None], np.minimum(usual, _FAT_HU))
+        contrast = np.maximum(wanted - _FAT_HU, 50) / np.maximum(usual - _FAT_HU, 50)
+        return np.asarray(wanted + (self.density - usual) * contrast, np.float32)
 
     def scores(self, points_lps: Array, mean_hu: Array | None) -> dict[str, Array]:
         """A subject's weights, in standard deviations, for each kind of mode that it has."""
