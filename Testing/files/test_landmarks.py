@@ -18,6 +18,12 @@ POINT = {"label": "é, x", "position": [-1, -2, 3]}
         ),
         ("old.fcsv", '# columns = label,x,y,z,sel,vis\n"é, x",-1,-2,3,1,1\n'),
         ("zero.FCSV", '\ufeff# CoordinateSystem = 0\r\n1,-1,-2,3,0,0,0,1,1,1,0,"é, x",,\r\n\r\n'),
+        ("excel.fcsv", '"# CoordinateSystem = LPS";;\n1;1,0;2,00;3;0;0;0;1;1;1;0;é, x;;;2;0\n;;\n'),
+        (
+            "small.mrk.json",
+            '{"markups": [{"coordinateUnits": "um", "controlPoints": '
+            '[{"label": "é, x", "position": [1000, 2000, 3000]}]}, {"type": "Curve"}]}',
+        ),
         ("new.fcsv", '# CoordinateSystem = LPS,,,\n1,1,2,3,0,0,0,1,1,1,0,"é, x",,\n'),
     ],
 )
@@ -42,3 +48,10 @@ def test_unplaced_points_are_refused(tmp_path, points):
     (tmp_path / "a.mrk.json").write_text(json.dumps({"markups": [{"controlPoints": points}]}))
     with pytest.raises(InputError, match="usable landmarks"):
         read_landmarks(tmp_path / "a.mrk.json")
+
+
+def test_an_unplaced_point_in_an_fcsv_file_is_refused(tmp_path):
+    columns = "# columns = id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label,desc,associatedNodeID"
+    (tmp_path / "a.fcsv").write_text(f"{columns}\n1,0,0,0,0,0,0,1,1,1,0,pubis,,,0,0\n")
+    with pytest.raises(InputError, match="pubis has not been placed"):
+        read_landmarks(tmp_path / "a.fcsv")

@@ -19,6 +19,7 @@ from ctatlas.files.archive import reading_archive, writing_archive
 from ctatlas.files.images import write_image
 from ctatlas.files.label_names import read_aliases, read_label_names
 from ctatlas.files.labels import list_outlines, read_masks
+from ctatlas.files.listing import list_cohort
 from ctatlas.model.mesh import Landmarks
 from ctatlas.model.structure import Structure
 
@@ -156,7 +157,8 @@ def samples(folder):
         **dict.fromkeys(["a.nii", "a.nii.gz", "ct/IM3", "frames/IM0"], ctatlas.read_scan),
         **dict.fromkeys(["a.dcm", "a.seg.dcm", "a.seg.nrrd"], masks),
         **dict.fromkeys(["a.mrk.json", "a.fcsv"], ctatlas.read_landmarks),
-        "t.csv": ctatlas.read_cohort,
+        # Only listed: a damaged path may name any folder.
+        "t.csv": list_cohort,
         "aliases.csv": read_aliases,
         "names.json": read_label_names,
         "atlas": read_all,

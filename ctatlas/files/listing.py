@@ -5,6 +5,7 @@ A bad row does not stop the listing. It is listed with its problem.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,8 +77,12 @@ def _row(table: Path, line: int, row: dict[str, str]) -> Entry:
     paths, problems = {}, []
     for column in ("scan", "labels", "names"):
         if column in row:
-            path = table.parent / Path(row[column].strip('"').replace("\\", "/")).expanduser()
-            if path.exists():
+            text = row[column].strip('"').replace("\\", "/")
+            # Unlike pathlib's, these do not raise for an unknown user or an overlong name.
+            path = table.parent / os.path.expanduser(text)  # noqa: PTH111
+            if not text.strip("/"):
+                problems.append(f"{row[column]} is no path. Fill in the {column}.")
+            elif os.path.exists(path):  # noqa: PTH110
                 paths[column] = path
             else:
                 problems.append(f"{path} does not exist. Paths start from the table's folder.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -94,11 +95,13 @@ def source_among(path: Path, stacks: Sequence[Stack]) -> Stack | None:
 def source_beside(path: Path) -> Path | None:
     """The scan of a label file, if it is in the same folder, below it or in a folder next to it."""
     home = path.absolute().parent
-    for folders in ([home], folders_under(home, depth=2), folders_under(home.parent, depth=1)):
-        try:
-            stacks = [stack for folder in folders for stack in stacks_in(folder)]
-        except PermissionError:
-            return None
+    for top, depth in ((home, 0), (home, 2), (home.parent, 1)):
+        stacks = []
+        with suppress(OSError):
+            for folder in folders_under(top, depth):
+                # What is wrong with some other patient's folder is not this file's problem.
+                with suppress(*(() if folder == home else (InputError, OSError))):
+                    stacks += stacks_in(folder)
         if stack := source_among(path, stacks):
             return address(stack)
     return None
