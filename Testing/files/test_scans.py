@@ -88,6 +88,14 @@ def test_nifti_without_orientation_is_refused(tmp_path):
         read_scan(path)
 
 
+def test_nrrd_without_orientation_is_refused(tmp_path):
+    header = "NRRD0004\ntype: short\ndimension: 3\nsizes: 12 10 8\nspacings: 3 4 5\n"
+    header += "endian: little\nencoding: raw\n\n"
+    (tmp_path / "ct.nrrd").write_bytes(header.encode() + small_scan().array.tobytes())
+    with pytest.raises(InputError, match="left cannot be told from right"):
+        read_scan(tmp_path / "ct.nrrd")
+
+
 @pytest.mark.parametrize(("scale", "offset"), [(1, 1024), (0.1275, 127.5), (5e-4, 0.5), (2e-3, 0)])
 def test_rescaled_values_are_refused(tmp_path, scale, offset):
     scan = small_scan()

@@ -11,8 +11,6 @@ from ctatlas.cli import options
 from ctatlas.cli.display import progress_bar
 from ctatlas.model.segments import volume_ml
 
-_ALIASES = "a CSV table of alias and structure, for local names"
-
 
 def check(arguments: Namespace) -> int:
     """List each subject's structures and problems, without building anything."""
@@ -54,7 +52,7 @@ def add_commands(group: Any) -> None:
     command = options.add_command(group, check)
     command.add_argument("cohorts", metavar="COHORT", nargs="+", help="a cohort's folder or table")
     command.add_argument("-o", "--output", metavar="TABLE.csv", help="also write the findings here")
-    command.add_argument("--aliases", metavar="TABLE", help=_ALIASES)
+    options.add_aliases(command)
     command.add_argument("--quick", action="store_true", help="read headers only")
 
     command = options.add_command(group, convert)
@@ -63,5 +61,4 @@ def add_commands(group: Any) -> None:
     command.add_argument("--scan", type=Path, help="the scan; for a DICOM result, its DICOM series")
     options.add_structures(command)
     command.add_argument("--names", metavar="JSON", help="a dataset.json that names label values")
-    command.add_argument("--aliases", metavar="TABLE", help=_ALIASES)
-    command.add_argument("--local-names", action="store_true", help="do not rename to TG-263")
+    options.add_naming(command)

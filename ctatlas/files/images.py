@@ -20,7 +20,7 @@ import SimpleITK as sitk
 
 from ctatlas.files.atomic import replacing
 from ctatlas.files.limits import check_size
-from ctatlas.files.nifti import Nifti, fits_qform, write_nifti
+from ctatlas.files.nifti import Nifti, fits_qform, no_orientation, write_nifti
 from ctatlas.files.packing import check_packed
 from ctatlas.jobs.threads import thread_map
 from ctatlas.model.errors import InputError
@@ -177,6 +177,9 @@ def open_image(path: Path) -> ImageFile:
             grid = _checked_grid(path, reader.GetSize(), lambda: _index_to_lps(reader))
             keys = [key for key in reader.GetMetaDataKeys() if key.isascii()]
             fields = {key: reader.GetMetaData(key) for key in keys}
+            nrrd = path.suffix.lower() in (".nrrd", ".nhdr") and reader.GetDimension() == 3
+            if nrrd and "NRRD_space" not in fields:
+                raise no_orientation(path)
             found = ImageFile(grid, reader.GetNumberOfComponents(), fields)
     check_size([*grid.size, found.components][: 3 + (found.components > 1)], path)
     return found

@@ -69,14 +69,18 @@ def _shear(matrix: Array) -> float:
     return float(np.abs(directions.T @ directions - np.eye(3)).max())
 
 
+def no_orientation(path: Path) -> InputError:
+    return InputError(
+        f"{path} records no orientation, so left cannot be told from right. "
+        "Convert it again from the original DICOM series."
+    )
+
+
 def _index_to_ras(path: Path, fields: Any) -> Array:
     """The sform or qform: the one that ITK and so Slicer take, but the sform if it is sheared."""
     sform = np.vstack([fields["srow"].reshape(3, 4), [0, 0, 0, 1]])
     if fields["qform_code"] <= 0 and fields["sform_code"] <= 0:
-        raise InputError(
-            f"{path} records no orientation, so left cannot be told from right. "
-            "Convert it again from the original DICOM series."
-        )
+        raise no_orientation(path)
     if fields["qform_code"] <= 0:
         return sform
     qform = _qform(fields)

@@ -27,9 +27,6 @@ if TYPE_CHECKING:
 
 _LOG = logging.getLogger(__name__)
 
-#: The endings on offer. `dcm` is an RT Structure Set, and `seg.dcm` a DICOM Segmentation.
-RESULT_FORMATS = ("nii.gz", "seg.nrrd", "nrrd", "mha", "dcm", "seg.dcm")
-
 
 @dataclass(frozen=True)
 class Naming:
