@@ -13,9 +13,9 @@ import numpy as np
 
 import ctatlas
 from ctatlas.bones.distance import Surface
+from ctatlas.model.grid import apply_affine
 from ctatlas.model.mesh import outer_faces
 from ctatlas.model.shapes import alignment
-from ctatlas.model.grid import apply_affine
 
 REMOVED = 0.2
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from ctatlas.bones.doubt import bump_doubt
 from ctatlas.bones.edges import EdgeModel
@@ -17,8 +18,8 @@ from ctatlas.model.grid import Array
 
 FITTING_ANGLES = Angles(least=6, good=10, drag=0.05)
 
-#: Registration is unsure within so many voxels of the atlas's image from what is hidden.
-_UNSURE_VOXELS = 2
+#: Within so many of the atlas's voxels from what is hidden, registration slides along the bone.
+_UNSURE_VOXELS = 8
 #: In each round, a bump is tried again if its doubt reaches the peak, and as far as its foot.
 _SUSPECT_PEAKS, _SUSPECT_FOOT = (0.6, 0.85), 0.42
 #: Bowel against a bone weakens the true edge, so the plainer shape may agree this much less.
@@ -29,10 +30,12 @@ def with_hidden_predicted(
     atlas: BoneAtlas, prior: ShapePrior, sight: Sight, points: Array
 ) -> Array:
     """The registered shape, with the prior's in place of what registration cannot know."""
-    if sight.shows(points).all():
+    shown = sight.shows(points)
+    if shown.all():
         return points
     margin_mm = _UNSURE_VOXELS * atlas.surroundings.grid.spacing_mm[0]
-    return prior.completed(points, sight.shows(points, margin_mm))[0]
+    apart, _ = KDTree(points[~shown]).query(points, distance_upper_bound=margin_mm)
+    return prior.completed(points, np.isinf(apart))[0]
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,6 @@ from ctatlas.registration.fields import invert
 _BLANK_HU, _BONE_HU = -1000, 200
 #: Bone never borders on empty space over this area, unless the reconstruction ends there.
 _LEAST_CUT_MM2 = 60.0
-_AROUND = np.concatenate([np.eye(3), -np.eye(3)])
 
 
 def _blank(scan: Volume, spacing_mm: float) -> Volume | None:
@@ -54,10 +53,7 @@ class Sight:
         masks = [*defects, *filter(None, [_blank(scan, spacing_mm)])]
         return cls(scan.grid, shares_on(masks, scan.grid.rescaled(spacing_mm)) if masks else None)
 
-    def shows(self, points_lps: Array, margin_mm: float = 0) -> Array:
-        """Which points are seen, and as far as the margin around them."""
-        if margin_mm:
-            return np.asarray(self.shows(points_lps[:, None] + margin_mm * _AROUND).all(axis=1))
+    def shows(self, points_lps: Array) -> Array:
         inside = self.grid.contains(points_lps)
         return inside & (sample(self.hidden, points_lps) < 0.5) if self.hidden else inside
 

@@ -47,16 +47,28 @@ class BoneSubject:
     mirrored: bool = False
     #: Whether it is fitted at each iteration but kept out of all statistics.
     held_out: bool = False
+    #: A `dataset.json` that names the values of its labels, if none lies beside them.
+    label_names: Path | None = None
+    #: Why it cannot be read, if that is already known.
+    problem: str = ""
 
     def read(self, atlas: BoneAtlas) -> tuple[Volume, dict[int, Volume]]:
         """The scan and its masks by bone value, as they are in the files."""
+        if self.problem:
+            raise InputError(self.problem)
         masks = self.masks(atlas)
         return read_scan(self.scan), masks
 
     def masks(self, atlas: BoneAtlas) -> dict[int, Volume]:
         if not self.labels:
             return {}
-        return read_subject_bones(self.labels, atlas.mesh.structures, mirrored=self.mirrored)
+        return read_subject_bones(
+            self.labels,
+            atlas.mesh.structures,
+            mirrored=self.mirrored,
+            scan=self.scan,
+            names=self.label_names,
+        )
 
 
 def _mirrored(volume: Volume) -> Volume:

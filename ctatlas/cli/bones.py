@@ -88,7 +88,7 @@ def validate(arguments: Namespace) -> None:
 def _add_build(group: Any) -> None:
     command = options.add_command(group, build)
     option = command.add_argument
-    option("scans", metavar="SCANS", nargs="*", help=f"each {options.SCAN}, or a folder of them")
+    option("scans", metavar="SCANS", nargs="*", help=f"{options.SCAN}, a folder or a CSV of them")
     option("--template", metavar="CT", required=True, help="the labelled scan")
     option("--labels", metavar="LABELS", required=True, help=f"the template's: {_LABELS}")
     options.add_output(command, "ATLAS", "the atlas file to write")

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from ctatlas.files.cohorts import read_label_names
+from ctatlas.files.label_names import names_beside, read_label_names
 from ctatlas.files.labels import list_outlines, read_masks, unnamed
 from ctatlas.model.cohort import Cohort, Outline, Subject
 from ctatlas.model.errors import InputError
+from ctatlas.model.naming import anatomy_only
 from ctatlas.model.structure import Structure, other_side, structure_key
 from ctatlas.model.volume import Volume
 
 
-def _outlines(path: Path) -> list[Outline]:
-    """A label map is named by a `dataset.json` beside it, or beside the `labelsTr` it is in."""
-    home = path.absolute().parent
-    key = (home.parent if home.name in ("labelsTr", "labelsTs") else home) / "dataset.json"
-    return list_outlines(path, read_label_names(key) if key.exists() else None)
+def _outlines(path: Path, scan: Path | None, names: Path | None = None) -> list[Outline]:
+    names = names or names_beside(path)
+    return list_outlines(path, read_label_names(names) if names else None, scan)
 
 
-def read_bones(path: str | Path, structures: Sequence[str] = ()) -> dict[Structure, Volume]:
-    """The masks in a label file or folder: all, or those with the given names or values."""
+def read_bones(
+    path: str | Path, structures: Sequence[str] = (), scan: Path | None = None
+) -> dict[Structure, Volume]:
+    """The masks in a label file or folder: all anatomy, or those with the given names or values.
+
+    An RTSTRUCT or SEG belongs to `scan`, or else to the series beside it.
+    """
     path = Path(path)
+    subject = Subject("", path, tuple(_outlines(path, scan)))
+    subjects, notes = anatomy_only([subject], wanted=structures)
+    for note in notes if not structures else ():
+        logging.getLogger(__name__).info(note)
     try:
-        cohort = Cohort.merged([Subject("", path, tuple(_outlines(path)))]).only(structures)
+        cohort = Cohort.merged(subjects).only(structures)
     except InputError as error:
         raise InputError(str(error).replace("The cohort", str(path))) from error
     masks = read_masks(o for subject in cohort.subjects for o in subject.outlines)
@@ -37,10 +46,15 @@ def read_bones(path: str | Path, structures: Sequence[str] = ()) -> dict[Structu
 
 
 def read_subject_bones(
-    path: Path, structures: Sequence[Structure], *, mirrored: bool
+    path: Path,
+    structures: Sequence[Structure],
+    *,
+    mirrored: bool,
+    scan: Path | None = None,
+    names: Path | None = None,
 ) -> dict[int, Volume]:
     """By atlas value, a subject's own masks: matched by name, or by value if either has no name."""
-    outlines, chosen = _outlines(path), {}
+    outlines, chosen = _outlines(path, scan, names), {}
     for structure in structures:
         key = other_side(structure.key) if mirrored else structure.key
         named = [o for o in outlines if structure_key(o.name) == key]
@@ -54,11 +68,18 @@ def read_subject_bones(
             chosen[structure.value] = matches[0]
     masks = read_masks(chosen.values())
     if not masks:
-        names = ", ".join(structure.name for structure in structures)
-        raise InputError(f"{path} has no labels for {names}. Use the template's names or values.")
+        bones = ", ".join(structure.name for structure in structures)
+        raise InputError(f"{path} has no labels for {bones}. Use the template's names or values.")
     return {value: masks[o.name] for value, o in chosen.items() if o.name in masks}
 
 
-def read_patches(path: str | Path) -> dict[str, Volume]:
-    """Every segment of a label file, by its name."""
-    return {structure.name: mask for structure, mask in read_bones(path).items()}
+def read_regions(path: str | Path, scan: Path | None = None) -> dict[str, Volume]:
+    """Every segment of a label file by its name, such as surface patches or defects."""
+    outlines = _outlines(Path(path), scan)
+    masks = read_masks(outlines)
+    empty = [outline.name for outline in outlines if outline.name not in masks]
+    if not masks:
+        raise InputError(
+            f"{path} is empty for {', '.join(empty) or 'every label'}. Paint it first."
+        )
+    return masks

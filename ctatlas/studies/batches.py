@@ -51,6 +51,25 @@ def output_paths(scans: Sequence[Path], out: Path, ending: str) -> list[Path]:
     return [out]
 
 
+def run_each(
+    job: Callable[[Path, Path, Progress], Result],
+    inputs: Sequence[Path],
+    outputs: Sequence[Path],
+    progress: Progress,
+) -> list[Outcome[Result]]:
+    """An input that is refused does not stop the others. If all are, the batch is refused."""
+    outcomes: list[Outcome[Result]] = []
+    for path, output, part in zip(inputs, outputs, progress.split(*[1] * len(inputs)), strict=True):
+        try:
+            outcomes.append(Outcome(path, output, job(path, output, part)))
+        except InputError as error:
+            message = str(error) if str(path) in str(error) else f"{path}: {error}"
+            outcomes.append(Outcome(path, output, error=message))
+    if all(outcome.error for outcome in outcomes):
+        raise InputError("\n".join(outcome.error for outcome in outcomes))
+    return outcomes
+
+
 def _written(output: Path) -> dict[str, Path]:
     """The output and the files named after it."""
     name = stem(output).partition(".")[0] + "."
@@ -86,15 +105,7 @@ def run_scans(
             lambda: job(path, scan, output, working), *inputs, still=lambda: _written(output)
         )
 
-    outcomes: list[Outcome[Result]] = []
-    for path, output, part in zip(scans, outputs, progress.split(*[1] * len(scans)), strict=True):
-        try:
-            outcomes.append(Outcome(path, output, run(path, output, part)))
-        except InputError as error:
-            message = str(error) if str(path) in str(error) else f"{path}: {error}"
-            outcomes.append(Outcome(path, output, error=message))
-    if all(outcome.error for outcome in outcomes):
-        raise InputError("\n".join(outcome.error for outcome in outcomes))
+    outcomes = run_each(run, scans, outputs, progress)
     if not any(outcome.error for outcome in outcomes):
         checkpoints.clear()
     return outcomes

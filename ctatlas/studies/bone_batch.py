@@ -16,7 +16,7 @@ from ctatlas.bones.quality import least_angle_degrees
 from ctatlas.bones.subjects import BoneSubject, fit_bones
 from ctatlas.files.atomic import check_ending, check_output, staged
 from ctatlas.files.bone_atlas import load_bone_atlas
-from ctatlas.files.bone_labels import read_bones
+from ctatlas.files.bone_labels import read_regions
 from ctatlas.files.images import check_writable
 from ctatlas.files.labels import write_labels
 from ctatlas.files.landmarks import read_landmarks, write_landmarks
@@ -123,9 +123,17 @@ def _overlay(fit: BoneFit, scan: Volume, labels: Volume) -> bytes:
 
 
 def write_fit(
-    fit: BoneFit, scan: Volume, path: str | Path, extras: Extras | None = None
+    fit: BoneFit,
+    scan: Volume,
+    path: str | Path,
+    extras: Extras | None = None,
+    *,
+    like: Path | None = None,
 ) -> MeshFacts:
-    """Write the mesh to `path`, beside it an overlay and a table of verdicts, and any extras."""
+    """Write the mesh to `path`, beside it an overlay and a table of verdicts, and any extras.
+
+    `like` is the scan's file, whose header a label map follows.
+    """
     path, extras, judged = Path(path), extras or Extras(), fit.assessment
     labels, facts = mesh_labels(fit.mesh, scan.grid), MeshFacts.of(fit.mesh, fit.density, judged)
     on_points = {
@@ -139,7 +147,7 @@ def write_fit(
         (out / f"{path.stem}.overlay.png").write_bytes(_overlay(fit, scan, labels))
         _write_volumes(out / f"{path.stem}.volumes.csv", [Outcome(path, path, facts)])
         if extras.labels:
-            write_labels(labels, fit.mesh.structures, extras.labels)
+            write_labels(labels, fit.mesh.structures, extras.labels, like)
         if extras.surface:
             write_surface(fit.mesh, extras.surface)
         if extras.weights:
@@ -199,18 +207,16 @@ def fit_files(
         raise InputError(f"{atlas} has no landmarks. Build it again with --landmarks.")
 
     def job(path: Path, scan: Volume, target: Path, part: Progress) -> MeshFacts:
-        if labels_out := wanted[target].labels:
-            check_writable(labels_out, scan.grid)
         fit = fit_bones(
             fitter,
             scan,
             BoneSubject("", path, own.get(path), mirrored).masks(fitter.atlas),
             mirrored=mirrored,
             start=read_landmarks(starts[path]) if path in starts else None,
-            defects=list(read_bones(defects[path]).values()) if path in defects else (),
+            defects=list(read_regions(defects[path], path).values()) if path in defects else (),
             progress=part,
         )
-        return write_fit(fit, scan, target, wanted[target])
+        return write_fit(fit, scan, target, wanted[target], like=path)
 
     pairing = repr((asked, own, starts, defects))
     outcomes = run_scans(job, paths, targets, (guides, pairing, mirrored), progress)

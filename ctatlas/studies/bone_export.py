@@ -14,7 +14,7 @@ from ctatlas.bones.sets import joints_of, patches_on
 from ctatlas.bones.stiffness import Calibration
 from ctatlas.bones.topology import Topology
 from ctatlas.files.atomic import check_output
-from ctatlas.files.bone_labels import read_patches
+from ctatlas.files.bone_labels import read_regions
 from ctatlas.files.meshes import MeshFile, find_meshes, read_mesh
 from ctatlas.files.scans import read_scan
 from ctatlas.files.solvers import write_model
@@ -25,7 +25,7 @@ from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array
 from ctatlas.model.mesh import MeshSets, TetMesh
 from ctatlas.model.settings import BONE_DEFAULTS
-from ctatlas.studies.batches import Outcome, run_batch
+from ctatlas.studies.batches import Outcome, run_each
 
 _ENDINGS = (".inp", ".feb", ".vtu")
 
@@ -102,7 +102,7 @@ def export_files(
         raise InputError("Say with --marked-on over which subject's mesh the patches are painted.")
     marked = read_mesh(marked_on or paths[0]).mesh if patches else None
     if marked and patches:
-        painted = patches_on(Topology(marked), marked.points_lps, read_patches(patches))
+        painted = patches_on(Topology(marked), marked.points_lps, read_regions(patches))
 
     def job(path: Path, target: Path, part: Progress) -> ModelFacts:
         part.report(0, "Exporting")
@@ -120,4 +120,4 @@ def export_files(
             tuple(note for note in model.notes if note.startswith(("UNCALIBRATED", "CHECK "))),
         )
 
-    return run_batch(job, paths, targets, progress)
+    return run_each(job, paths, targets, progress)

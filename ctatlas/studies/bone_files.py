@@ -6,29 +6,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from ctatlas.bones.bootstrap import TEMPLATE_KEY, build_bone_atlas
 from ctatlas.bones.mesher import mesh_bones
 from ctatlas.bones.subjects import BoneSubject, finished
 from ctatlas.files.atlases import subjects_table
 from ctatlas.files.atomic import check_ending, check_output, staged
 from ctatlas.files.bone_atlas import save_bone_atlas
-from ctatlas.files.bone_labels import read_bones, read_patches
+from ctatlas.files.bone_labels import read_bones, read_regions
 from ctatlas.files.checkpoints import resuming
 from ctatlas.files.landmarks import read_landmarks
 from ctatlas.files.meshes import write_mesh
-from ctatlas.files.scans import find_scans, read_scan
+from ctatlas.files.scans import read_scan
 from ctatlas.files.tables import read_table, write_table
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_atlas import BoneAtlas, Iteration
 from ctatlas.model.cohort import member_key
-from ctatlas.model.errors import InputError
 from ctatlas.model.settings import BONE_DEFAULTS, BoneSettings
 from ctatlas.model.verdict import GOOD
-from ctatlas.studies.batches import scan_names
 from ctatlas.studies.bone_batch import Extras, MeshFacts, write_fit
-from ctatlas.studies.bone_inputs import named_like
+from ctatlas.studies.bone_inputs import cohort_of
 from ctatlas.studies.review import FAILED, notes_on
 
 SUBJECT_COLUMNS = ("member", "subject", "scan", "role", "fitted to", "mirrored", "verdict", "note")
@@ -58,37 +54,6 @@ def mesh_file(
     mesh = mesh_bones(read_bones(labels, structures), elements, progress)
     write_mesh(mesh, out)
     return MeshFacts.of(mesh)
-
-
-def _subjects(
-    template: Path,
-    scans: Sequence[str | Path],
-    mirror: Sequence[str | Path],
-    labels: str | Path | None,
-    hold_out: int,
-) -> list[BoneSubject]:
-    """The template, then the others. A scan and its mirror image are held out together."""
-    plain = [path for path in find_scans(scans) if path.resolve() != template.resolve()]
-    listed = [(path, False) for path in (template, *plain)] + [
-        (p, True) for p in find_scans(mirror)
-    ]
-    people = list(dict.fromkeys(path.resolve() for path, _ in listed))[1:]
-    if not 0 <= hold_out <= len(people):
-        raise InputError(f"{hold_out} scans cannot be held out of {len(people)}. Hold out fewer.")
-    held = {people[n] for n in np.random.default_rng(0).permutation(len(people))[:hold_out]}
-    paths = list(dict.fromkeys(path for path, _ in listed))
-    own = named_like(paths, labels, "labels")
-    names = dict(zip(paths, scan_names(paths), strict=True))
-    return [
-        BoneSubject(
-            names[path] + "-mirrored" * mirrored,
-            path,
-            own.get(path),
-            mirrored,
-            path.resolve() in held,
-        )
-        for path, mirrored in listed
-    ]
 
 
 def _write_meshes(
@@ -173,9 +138,9 @@ def build_bone_files(
     that was interrupted resumes.
     """
     out = Path(out)
-    first, *subjects = _subjects(Path(template), scans, mirror, subject_labels, hold_out)
+    first, *subjects = cohort_of(Path(template), scans, mirror, subject_labels, hold_out)
     inputs = [
-        *(Path(p) for p in (labels, landmarks, patches) if p),
+        *(Path(p) for p in (labels, landmarks, patches, *scans, *mirror) if p),
         *(s.scan for s in (first, *subjects)),
     ]
     for path in (out, subjects_table(out)):
@@ -183,11 +148,14 @@ def build_bone_files(
     for subject in (first, *subjects):
         for ending in (".vtu", ".mrk.json") if meshes else ():
             check_output(Path(meshes or "") / (subject.name + ending), inputs)
-    points, masks = landmarks and read_landmarks(landmarks), read_bones(labels, structures)
+    points, masks = (
+        landmarks and read_landmarks(landmarks),
+        read_bones(labels, structures, Path(template)),
+    )
     building, writing = progress.split(3 * (settings.iterations + 1), 1 if meshes else 0)
     keyed = {TEMPLATE_KEY: replace(first, labels=Path(labels))}
     keyed |= {member_key(n): subject for n, subject in enumerate(subjects)}
-    marked, scan = read_patches(patches) if patches else {}, read_scan(template)
+    marked, scan = read_regions(patches, Path(template)) if patches else {}, read_scan(template)
     with resuming(out) as checkpoints:
         atlas, history = build_bone_atlas(
             scan,

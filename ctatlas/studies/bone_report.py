@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, fields
+from dataclasses import asdict, astuple, fields, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ctatlas.bones.subjects import BoneSubject
 from ctatlas.files.atlases import subjects_table
 from ctatlas.files.atomic import check_output, staged
 from ctatlas.files.bone_atlas import load_bone_atlas, load_history
+from ctatlas.files.privacy import public_names
 from ctatlas.files.tables import write_table
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_atlas import BoneAtlas, Change, Iteration
@@ -152,9 +153,11 @@ def _independently_labelled(atlas: Path, folder: str | Path) -> dict[str, tuple[
     """The subjects that have labels in the folder and were fitted to the image alone."""
     subjects = read_subjects(atlas)
     labels = named_like(list(dict.fromkeys(s.scan for s, _ in subjects.values())), folder, "labels")
+    listed = [subject for subject, _ in subjects.values()]
+    names = public_names([s.name for s in listed], [s.scan for s in listed])
     found = {
-        key: (subject, labels[subject.scan])
-        for key, (subject, had_labels) in subjects.items()
+        key: (replace(subject, name=name), labels[subject.scan])
+        for name, (key, (subject, had_labels)) in zip(names, subjects.items(), strict=True)
         if not had_labels and subject.scan in labels
     }
     if not found:

@@ -185,7 +185,9 @@ def _label_scores(
     atlas: BoneAtlas, history: Sequence[Iteration], key: str, subject: BoneSubject, labels: Path
 ) -> Iterator[LabelScore]:
     """Held-out subjects are scored at every iteration, and members at the last."""
-    masks = read_subject_bones(labels, atlas.mesh.structures, mirrored=subject.mirrored)
+    masks = read_subject_bones(
+        labels, atlas.mesh.structures, mirrored=subject.mirrored, scan=subject.scan
+    )
     for number, iteration in enumerate(history):
         shapes = iteration.held_out if subject.held_out else iteration.members
         if key not in shapes or not (subject.held_out or iteration is history[-1]):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ctatlas.files.atomic import staged
 from ctatlas.files.images import stem
+from ctatlas.files.privacy import public_names, scrubbed
 from ctatlas.files.tables import write_table
 from ctatlas.model.verdict import GOOD, STATES, Verdict
 from ctatlas.studies.batches import Outcome
@@ -47,12 +48,23 @@ def check_first(outcomes: Sequence[Outcome[Any]], verdicts_of: VerdictsOf) -> li
 
 
 def write_review(folder: Path, outcomes: Sequence[Outcome[Any]], verdicts_of: VerdictsOf) -> None:
-    """Write `review.csv`, and `review.html` with the overlays of the first scans to check."""
+    """Write `review.csv`, and `review.html` with the overlays of the first scans to check.
+
+    The page holds no DICOM identifier. The table says which name there stands for which scan.
+    """
     checks = check_first(outcomes, verdicts_of)
-    flagged = [check for check in checks if check.state not in (GOOD, FAILED)][:_MOST_PICTURES]
-    pictures = [(c.name, (folder / f"{c.name}.overlay.png").read_bytes()) for c in flagged]
-    page = render_page("review.html", checks=checks, pictures=pictures, settings={})
+    names = public_names([check.name for check in checks], [c.outcome.scan for c in checks])
+    shown: list[Check] = []
+    pictures: list[tuple[str, bytes]] = []
+    for check, name in zip(checks, names, strict=True):
+        notes = tuple(scrubbed(note, [check.outcome.scan]) for note in check.notes)
+        shown.append(check._replace(name=name, notes=notes))
+        if check.state not in (GOOD, FAILED) and len(pictures) < _MOST_PICTURES:
+            pictures.append((name, (folder / f"{check.name}.overlay.png").read_bytes()))
+    page = render_page("review.html", checks=shown, pictures=pictures, settings={})
     with staged(folder) as out:
-        rows = ((check.name, check.state, ". ".join(check.notes)) for check in checks)
-        write_table(out / "review.csv", ("scan", "verdict", "note"), rows)
+        rows = (
+            (c.name, c.state, ". ".join(c.notes), n) for c, n in zip(checks, names, strict=True)
+        )
+        write_table(out / "review.csv", ("scan", "verdict", "note", "name_in_report"), rows)
         (out / "review.html").write_text(page, encoding="utf-8")
