@@ -86,6 +86,14 @@ def correct(
     )
 
 
+def _against_the_best_other(name: str, log_odds: Mapping[str, Volume]) -> Volume:
+    own = log_odds[name]
+    best = np.zeros(own.grid.shape, np.float32)
+    for other in log_odds.keys() - {name}:
+        np.maximum(best, pasted(log_odds[other], own.grid), out=best)
+    return Volume(own.array - best, own.grid)
+
+
 def decide(
     atlas: OrganAtlas, image: Volume, priors: Mapping[str, Prior], progress: Progress = SILENT
 ) -> dict[str, Volume]:
@@ -93,4 +101,7 @@ def decide(
     log_odds = classify(image, priors, atlas.settings)
     if atlas.corrector:
         log_odds = correct(atlas, image, priors, log_odds, progress)
+    else:
+        # Where the prior rules out "none of the above", two sure structures would tie once clipped.
+        log_odds = {name: _against_the_best_other(name, log_odds) for name in log_odds}
     return {name: odds.clipped((-SURE, SURE)) for name, odds in log_odds.items()}

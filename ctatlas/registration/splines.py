@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 from scipy import ndimage, optimize
@@ -22,8 +21,6 @@ from ctatlas.registration.information import in_bins, mutual_information, with_g
 from ctatlas.registration.pyramid import Pyramid
 from ctatlas.registration.thin_plate import spline_transform, spline_weights
 
-#: Voxel sizes in millimetres for the similarity, each organ's spline and the joint spline.
-_SIMILARITY_LEVELS, _ORGAN_LEVELS, _JOINT_LEVELS = (6.0, 4.0), (4.0,), (4.0, 2.0)
 _ITERATIONS = 30
 _MOST_SAMPLES = 16_000
 _FEWEST_SAMPLES = 200
@@ -105,14 +102,15 @@ class Splines:
     """Finds where the fixed scan's control points lie in moving scans.
 
     Only the outlined structures and a margin around them are compared. Each control point belongs
-    to the nearest structure.
+    to the nearest structure. There are no coarse levels: a kidney has so few coarse voxels that
+    chance gives them more mutual information elsewhere.
     """
 
     def __init__(
         self, fixed: Pyramid, outlines: Mapping[str, Volume], control_lps: Array, margin_mm: float
     ) -> None:
         self.control_lps = control_lps
-        self._fixed = cache(lambda spacing_mm: in_bins(fixed.level(spacing_mm)))
+        self._fixed = in_bins(fixed.scan)
         masks = list(outlines.values())
         owners = np.argmin([cdist(control_lps, points_in(m)).min(axis=1) for m in masks], axis=0)
         self._organs = [
@@ -123,63 +121,50 @@ class Splines:
         self._all_lps = self._all_lps[:: len(self._all_lps) // (3 * _MOST_SAMPLES) + 1]
 
     def _measure(self, moving: Volume, samples_lps: Array) -> _Measure:
-        fixed = self._fixed(round(float(moving.grid.spacing_mm[0]), 3))
-        bins = np.rint(sample(fixed, samples_lps)).astype(np.intp)
+        bins = np.rint(sample(self._fixed, samples_lps)).astype(np.intp)
         return lambda points_lps: mutual_information(bins, moving, points_lps)
 
-    def _bent(
-        self, levels: Sequence[Volume], samples_lps: Array, weights: Array, moved_lps: Array
-    ) -> Array:
-        """Improve the control points, each of which moves the samples by its `weights`."""
-        for moving in levels:
-            points = weights @ moved_lps
-            seen = moving.grid.contains(points)
-            if seen.sum() >= _FEWEST_SAMPLES:
-                measure = self._measure(moving, samples_lps[seen])
-                moved_lps = moved_lps + _best_shifts(measure, points[seen], weights[seen])
-        return moved_lps
+    def _bent(self, moving: Volume, samples_lps: Array, held_lps: Array, moved_lps: Array) -> Array:
+        """Improve the moved places of some control points."""
+        weights = spline_weights(held_lps, samples_lps)
+        points = weights @ moved_lps
+        seen = moving.grid.contains(points)
+        if seen.sum() < _FEWEST_SAMPLES:
+            return moved_lps
+        measure = self._measure(moving, samples_lps[seen])
+        return np.asarray(moved_lps + _best_shifts(measure, points[seen], weights[seen]))
 
-    def _organ_fit(self, organ: _Organ, levels: Mapping[float, Volume], start_lps: Array) -> Array:
+    def _organ_fit(self, moving: Volume, organ: _Organ, start_lps: Array) -> Array:
         """Its own points, after a similarity and then a spline with the starting points too."""
         fixed, samples = self.control_lps[:STARTING], organ.samples_lps
         matrix = alignment(fixed, start_lps, scale=True)
         if len(own_starts := organ.own[organ.own < STARTING]):
             matrix[:3, 3] += (start_lps - apply_affine(matrix, fixed))[own_starts].mean(axis=0)
-        for moving in (levels[spacing_mm] for spacing_mm in _SIMILARITY_LEVELS):
-            seen = samples[moving.grid.contains(apply_affine(matrix, samples))]
-            if len(seen) >= _FEWEST_SAMPLES:
-                measure = self._measure(moving, seen)
-                matrix = _best_similarity(measure, apply_affine(matrix, seen)) @ matrix
+        seen = samples[moving.grid.contains(apply_affine(matrix, samples))]
+        if len(seen) >= _FEWEST_SAMPLES:
+            measure = self._measure(moving, seen)
+            matrix = _best_similarity(measure, apply_affine(matrix, seen)) @ matrix
         used = np.union1d(organ.own, range(STARTING))
-        controls = self.control_lps[used]
-        moved = self._bent(
-            [levels[spacing_mm] for spacing_mm in _ORGAN_LEVELS],
-            samples,
-            spline_weights(controls, samples),
-            apply_affine(matrix, controls),
-        )
+        held = self.control_lps[used]
+        moved = self._bent(moving, samples, held, apply_affine(matrix, held))
         return np.asarray(moved[np.isin(used, organ.own)])
 
-    def spline(self, moving: Pyramid, start_lps: Array) -> Array:
+    def _spline(self, moving: Volume, start_lps: Array) -> Array:
         """From the starting points, or from all points, which skips the organs' own fits."""
-        levels = _levels(moving, *_SIMILARITY_LEVELS, *_ORGAN_LEVELS, *_JOINT_LEVELS)
         moved = start_lps
         if len(start_lps) < len(self.control_lps):
             moved, organs = np.empty(self.control_lps.shape), self._organs
-            fits = thread_map(lambda organ: self._organ_fit(organ, levels, start_lps), organs)
+            fits = thread_map(lambda organ: self._organ_fit(moving, organ, start_lps), organs)
             for organ, fit in zip(organs, fits, strict=True):
                 moved[organ.own] = fit
-        weights = spline_weights(self.control_lps, self._all_lps)
-        return self._bent([levels[mm] for mm in _JOINT_LEVELS], self._all_lps, weights, moved)
+        return self._bent(moving, self._all_lps, self.control_lps, moved)
 
-    def affine(self, moving: Pyramid, start_lps: Array) -> Array:
+    def _affine(self, moving: Volume, start_lps: Array) -> Array:
         """The paper's comparison: a spline on four points, which is affine."""
         start = alignment(self.control_lps[: len(start_lps)], start_lps, scale=True)
         corners = np.array([[1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]])
         four = self._all_lps.mean(axis=0) + corners * self._all_lps.std(axis=0)
-        levels = list(_levels(moving, *_SIMILARITY_LEVELS).values())
-        weights = spline_weights(four, self._all_lps)
-        moved = self._bent(levels, self._all_lps, weights, apply_affine(start, four))
+        moved = self._bent(moving, self._all_lps, four, apply_affine(start, four))
         return np.asarray(spline_weights(four, self.control_lps) @ moved)
 
     def register(
@@ -193,9 +178,7 @@ class Splines:
     ) -> Transform:
         """The transform over `cover`. Without a guide, `rough` places the four starting points."""
         start = guide.moving_lps if guide else map_points(rough, self.control_lps[:STARTING])
-        moved = self.affine(moving, start) if affine else self.spline(moving, start)
+        moved = (self._affine if affine else self._spline)(
+            with_gradient(in_bins(moving.scan)), start
+        )
         return spline_transform(self.control_lps, moved, cover)
-
-
-def _levels(moving: Pyramid, *spacings_mm: float) -> dict[float, Volume]:
-    return {mm: with_gradient(in_bins(moving.level(mm))) for mm in dict.fromkeys(spacings_mm)}
