@@ -172,7 +172,7 @@ def test_names_stay_text_in_written_tables(tmp_path):
     assert rows == [["name", "hu"], ["'=1+1", "-3.5"], ['a,"b"', ""]]
 
 
-@pytest.mark.parametrize("name", [None, " ", "liver\0"])
+@pytest.mark.parametrize("name", [None, " ", "\0"])
 def test_a_label_without_a_readable_name_is_refused(tmp_path, name):
     with pytest.raises(InputError, match="does not name"):
         read_cohort(decathlon(tmp_path, {"5": name}))

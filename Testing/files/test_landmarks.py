@@ -24,6 +24,7 @@ POINT = {"label": "é, x", "position": [-1, -2, 3]}
             '{"markups": [{"coordinateUnits": "um", "controlPoints": '
             '[{"label": "é, x", "position": [1000, 2000, 3000]}]}, {"type": "Curve"}]}',
         ),
+        ("title.fcsv", 'sep=,\nid,x,y,z\n1,-1,-2,3,0,0,0,1,1,1,0,"é,\n x\0"\n'),
         ("new.fcsv", '# CoordinateSystem = LPS,,,\n1,1,2,3,0,0,0,1,1,1,0,"é, x",,\n'),
     ],
 )

@@ -26,7 +26,7 @@ from ctatlas.model.cohort import Outline, Subject
 from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array, Grid
 from ctatlas.model.segments import Segment, without_overlaps
-from ctatlas.model.structure import Structure
+from ctatlas.model.structure import Structure, clean_name
 from ctatlas.model.volume import Volume
 
 _LOG = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def _segments(path: Path) -> Iterator[Outline]:
             rgb = tuple(round(255 * min(max(float(part), 0), 1)) for part in colour.split())
             # Before Slicer 4.11 each segment had a layer to itself, and no label value.
             yield Outline(
-                name,
+                clean_name(name) or f"Segment {n + 1}",
                 path,
                 (int(value),) if value else (),
                 int(layer or n),
@@ -108,7 +108,7 @@ def list_outlines(
     """
     if path.is_dir():
         if masks := images_in(path):
-            return [Outline(stem(mask), mask) for mask in masks]
+            return [Outline(clean_name(stem(mask)), mask) for mask in masks]
         path = _only_dicom_labels(path)
     if is_dicom(path):
         from ctatlas.files.dicom.labels import list_dicom_outlines

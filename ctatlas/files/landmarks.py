@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from ctatlas.files.atomic import replacing
 from ctatlas.files.tables import SEPARATORS, read_json, read_text, rows_of
 from ctatlas.model.errors import InputError
 from ctatlas.model.mesh import Landmarks
+from ctatlas.model.structure import clean_name
 
 _SCHEMA = (
     "https://raw.githubusercontent.com/slicer/slicer/master/Modules/Loadable/Markups/Resources/"
@@ -27,11 +29,14 @@ _FCSV_COLUMNS = "id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label"
 _Rows = list[tuple[str, list[float]]]
 
 
-def _in_lps(position: Sequence[float | str], system: str, unit_mm: float = 1) -> list[float]:
+def _in_lps(name: str, position: Sequence[object], system: str, unit_mm: float = 1) -> list[float]:
     if system.upper() not in _TO_LPS:
         raise ValueError(f"its coordinate system is {system}, not LPS or RAS")
-    signs = _TO_LPS[system.upper()]
-    return [float(x) * sign * unit_mm for x, sign in zip(position, signs, strict=True)]
+    with suppress(ValueError, TypeError):
+        point = np.array([float(str(x)) for x in position]).reshape(3)
+        if np.abs(point).max() < _FARTHEST_MM / unit_mm:
+            return list(point * _TO_LPS[system.upper()] * unit_mm)
+    raise ValueError(f"the position of {name} is {position}, not three numbers")
 
 
 def _json_rows(path: Path) -> _Rows:
@@ -40,22 +45,17 @@ def _json_rows(path: Path) -> _Rows:
         system, unit = markup.get("coordinateSystem", "LPS"), markup.get("coordinateUnits", "mm")
         unit_mm = _UNIT_MM[unit if isinstance(unit, str) else unit[0]]
         for point in markup.get("controlPoints", ()):
-            name = " ".join(str(point.get("label") or len(rows) + 1).split())
+            name = clean_name(str(point.get("label") or "")) or str(len(rows) + 1)
             if point.get("positionStatus", "defined") != "defined":
                 raise ValueError(f"{name} has not been placed")
-            rows.append((name, _in_lps(point["position"], system.strip(), unit_mm)))
+            rows.append((name, _in_lps(name, point.get("position"), system.strip(), unit_mm)))
     return rows
-
-
-def _number(cell: str) -> str:
-    """A spreadsheet may have saved a decimal comma. No place in a patient needs a thousands one."""
-    return cell.replace(",", ".").replace("\u2212", "-")
 
 
 def _fcsv_rows(path: Path) -> _Rows:
     text = read_text(path)
-    options = [[cells for _, cells in rows_of(path, text, mark)] for mark in SEPARATORS]
-    lines = max(options, key=lambda lines: sum(map(len, lines)))
+    options = {mark: [cells for _, cells in rows_of(path, text, mark)] for mark in SEPARATORS}
+    separator, lines = max(options.items(), key=lambda option: sum(map(len, option[1])))
     comments = "\n".join(",".join(cells) for cells in lines)
     header = {
         key.lower(): value for key, value in re.findall(r"^# *(\w+) *= *(.*)$", comments, re.M)
@@ -63,13 +63,18 @@ def _fcsv_rows(path: Path) -> _Rows:
     columns = header.get("columns", _FCSV_COLUMNS).lower().split(",")
     system = header.get("coordinatesystem", "RAS").strip(", ")
     rows: _Rows = []
-    for cells in (cells for cells in lines if any(cells) and not cells[0].startswith("#")):
+    for cells in (cells for cells in lines if any(cells[1:]) and not cells[0].startswith("#")):
         point = dict(zip(columns, cells, strict=False))
-        name = " ".join(point.get("label", "").split()) or str(len(rows) + 1)
+        position = [point.get(axis, "").replace("\u2212", "-") for axis in "xyz"]
+        if not rows and not re.search(r"\d", "".join(position)):
+            continue  # A title or a header that a spreadsheet added.
+        name = clean_name(point.get("label", "")) or str(len(rows) + 1)
         # Since Slicer 5 the status follows the named columns, and 2 means placed.
         if cells[len(columns) :][:1] in (["0"], ["1"], ["3"]) and "associatednodeid" in columns:
             raise ValueError(f"{name} has not been placed")
-        rows.append((name, _in_lps([_number(point[axis]) for axis in "xyz"], system)))
+        if separator != "," and "." not in "".join(position):
+            position = [number.replace(",", ".") for number in position]
+        rows.append((name, _in_lps(name, position, system)))
     return rows
 
 
@@ -78,13 +83,14 @@ def read_landmarks(path: str | Path) -> Landmarks:
     path = Path(path)
     try:
         rows = _fcsv_rows(path) if path.suffix.lower() == ".fcsv" else _json_rows(path)
-        if not rows or not np.abs([position for _, position in rows]).max() < _FARTHEST_MM:
-            raise ValueError("no points, or one without a position")
+        if not rows:
+            raise ValueError("it has no points")
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = error if isinstance(error, ValueError) else "it is not laid out as Slicer's markups"
         raise InputError(
-            f"{path} does not hold usable landmarks ({error!r}). Place every point in Slicer, and "
+            f"{path} does not hold usable landmarks: {cause}. Place every point in Slicer, and "
             "save them as .mrk.json."
         ) from error
     return Landmarks(tuple(name for name, _ in rows), np.array([position for _, position in rows]))

@@ -78,6 +78,9 @@ def _row(table: Path, line: int, row: dict[str, str]) -> Entry:
     for column in ("scan", "labels", "names"):
         if column in row:
             text = row[column].strip('"').replace("\\", "/")
+            if not os.path.exists(table.parent / text):  # noqa: PTH110
+                # Names on disk are mostly UTF-8, also where the locale is not.
+                text = os.fsdecode(text.encode())
             # Unlike pathlib's, these do not raise for an unknown user or an overlong name.
             path = table.parent / os.path.expanduser(text)  # noqa: PTH111
             if not text.strip("/"):

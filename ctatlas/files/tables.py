@@ -41,7 +41,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def read_json(path: Path) -> Any:
     text = read_text(path)
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        content = json.loads(text, object_pairs_hook=_without_repeats)
+        # An escape may stand for half a character, which could never be written again.
+        json.dumps(content, ensure_ascii=False).encode()
+        return content
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). Correct it there.") from error
 
@@ -88,6 +91,9 @@ def read_table(
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.6g}"
+    if isinstance(value, str | Path):
+        # A file's name may hold bytes that the locale could not decode.
+        value = str(value).encode(errors="surrogateescape").decode(errors="replace")
     # A spreadsheet would run such text as a formula.
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"

@@ -19,6 +19,7 @@ from ctatlas.model.anatomy import (
 from ctatlas.model.errors import InputError
 
 LARGEST_VALUE = 65535
+_UNSEEN = r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f-\x9f\xad\u200b\ufeff]"
 
 
 def _sides(left: str, right: str) -> dict[str, str]:
@@ -48,6 +49,12 @@ _COLOURS = {
     "pancreas": (60, 210, 210),
     "gallbladder": (170, 220, 70),
 }
+
+
+def clean_name(text: str) -> str:
+    """A name on one line, without what cannot be seen, and whatever the locale that it came in."""
+    whole = text.encode(errors="surrogateescape").decode(errors="replace")
+    return " ".join(re.sub(_UNSEEN, "", " ".join(whole.split())).split())
 
 
 def name_words(name: str) -> list[str]:

@@ -20,7 +20,7 @@ from ctatlas.files.privacy import identifiers_in, without
 from ctatlas.files.scans import dicom_stack, scan_grid
 from ctatlas.model.cohort import Outline
 from ctatlas.model.errors import InputError
-from ctatlas.model.structure import anatomy_of
+from ctatlas.model.structure import anatomy_of, clean_name
 from ctatlas.model.volume import Volume
 
 
@@ -127,7 +127,7 @@ def list_dicom_outlines(path: Path, scan: Path | None) -> list[Outline]:
         )
     names = [o.name if anatomy_of(o.name) else without(o.name, identifiers, "x") for o in outlines]
     return [
-        replace(outline, name=" ".join(name.split()), scan=scan)
+        replace(outline, name=clean_name(name) or "unnamed", scan=scan)
         for outline, name in zip(outlines, names, strict=True)
     ]
 
