@@ -19,7 +19,7 @@ from ctatlas.model.grid import Array
 FITTING_ANGLES = Angles(least=6, good=10, drag=0.05)
 
 #: Within so many of the atlas's voxels from what is hidden, registration slides along the bone.
-_UNSURE_VOXELS = 8
+_UNSURE_VOXELS = 10
 #: In each round, a bump is tried again if its doubt reaches the peak, and as far as its foot.
 _SUSPECT_PEAKS, _SUSPECT_FOOT = (0.6, 0.85), 0.42
 #: Bowel against a bone weakens the true edge, so the plainer shape may agree this much less.

@@ -19,7 +19,8 @@ from ctatlas.model.shapes import ShapeModel, aligned, alignment, radius_mm
 
 #: Lengths are in units of the mean shape's radius. Each smooth part has a size and a reach.
 _SMOOTH_PARTS = ((0.04, 1.0), (0.02, 0.3))
-_NOISE, _POSE = 0.005, 0.1
+#: The noise is that of a fit, whose vertices slide a little along the surface.
+_NOISE, _POSE = 0.015, 0.1
 #: The correlation of the two sides' deformations.
 _SYMMETRY = 0.8
 _OBSERVED = 500
