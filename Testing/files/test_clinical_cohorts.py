@@ -89,7 +89,7 @@ def test_what_is_anatomy_and_what_is_not(tmp_path):
         "vertebral body",
         "Kidney_L",
         "Kidney_R",
-        "Musc_Constrict",
+        "=1+1",
         "肝",
         "Lungs",
     ]

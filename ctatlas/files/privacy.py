@@ -14,6 +14,7 @@ from typing import Any
 from ctatlas.files.images import folders_under, is_dicom, visible
 from ctatlas.model.cohort import distinct_names
 from ctatlas.model.errors import InputError
+from ctatlas.model.structure import clean_name
 
 _UID = r"\d+(?:\.\d+){4,}"
 _PATH = r"\S*[/\\]\S*[/\\]\S*|[^\s,(]+\.(?:dcm|nii|gz|nrrd|nhdr|mha|mhd|json|fcsv|csv)\b"
@@ -63,7 +64,7 @@ def public_names(names: Sequence[str], scans: Sequence[Path]) -> list[str]:
     """The names of scans, with `subject-003` and so on for those that hold an identifier."""
     return distinct_names(
         [
-            name if without(name, _identifiers(scan), "") == name else f"subject-{n:03}"
+            clean_name(name) if without(name, _identifiers(scan), "") == name else f"subject-{n:03}"
             for n, (name, scan) in enumerate(zip(names, scans, strict=True), 1)
         ]
     )
@@ -80,4 +81,4 @@ def scrubbed(text: str, scans: Iterable[Path]) -> str:
         for path in (scan.absolute(), *scan.absolute().parents, scan, *scan.parents):
             if len(path.parts) > 1 or (path == scan and path.name):
                 text = re.sub(rf"(?<!\S){re.escape(str(path))}(?!\w)", "/./", text)
-    return without(re.sub(_PATH, "[file]", text), identifiers, "[identifier]")
+    return without(clean_name(re.sub(_PATH, "[file]", text)), identifiers, "[identifier]")

@@ -16,7 +16,7 @@ _BODY = re.compile("(body|external|patient|skin|outline|outercontour|contourexte
 _HELPER = re.compile(
     r"(^|_)(couch[a-z]*|table|z?ring|shell|bolus|prv|z?opti?|help[a-z]*|aux|tuning|avoid[a-z]*|"
     r"iso(cent[a-z]+|dose)?|marker|bb|wire|fiducials?|dose|override|arti?e?facts?|contrast|nt|"
-    r"normal_?tissue)(\d|_|$)|\d_?[mc]m(_|$)|\+_?\d|^zz?_"
+    r"normal_?tissue)(\d|_|$)|\d_?[mc]m(_|$)|[a-z]_?\+_?\d|^zz?_"
 )
 _ANATOMICAL_ROLES = (None, "", "ORGAN", "AVOIDANCE", "CAVITY", "NONE", "UNDEFINED")
 
