@@ -111,6 +111,15 @@ def test_a_damaged_file_costs_only_its_patient(clinic, damaged):
         subject_masks(second)
 
 
+def test_a_structure_under_two_names_must_be_the_same_twice(tmp_path):
+    scan = save(series := slices(ct()), tmp_path / "a")
+    rtstruct(series, scan / "RS", {"Cord": LIVER[0], "SpinalCord": LIVER[0]})
+    assert list(subject_masks(read_cohort(scan).subjects[0])) == ["Cord"]
+    rtstruct(series, scan / "RS", {"Cord": LIVER[0], "SpinalCord": KIDNEY[0]})
+    with pytest.raises(InputError, match="labels Cord under two spellings, and the two differ"):
+        subject_masks(read_cohort(scan).subjects[0])
+
+
 def test_contours_without_their_series_are_refused(clinic):
     shutil.rmtree(clinic / "c" / "CT")
     with pytest.raises(InputError, match="dcm belongs to no CT series"):

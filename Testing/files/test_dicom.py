@@ -140,6 +140,14 @@ def test_two_volumes_are_listed_and_each_is_chosen_by_a_slice(tmp_path, shift, d
     assert find_scans(sorted(tmp_path.iterdir())) == [tmp_path / "a0", tmp_path / "b0"]
 
 
+def test_acquisitions_of_two_regions_are_two_volumes(tmp_path):
+    series = slices(ct((24, 20, 24)), [*range(12), *range(100, 112)])
+    for n, data in enumerate(series):
+        data.AcquisitionNumber = n // 12
+    with pytest.raises(InputError, match="2 CT volumes"):
+        read_scan(save(series, tmp_path))
+
+
 @pytest.mark.parametrize("shift", [0, 0.25])
 def test_volumes_that_nothing_tells_apart_are_never_interleaved(tmp_path, shift):
     planes = np.repeat(np.arange(6.0), 2) + np.tile([0, shift], 6)

@@ -268,3 +268,21 @@ def test_labels_that_are_cut_short_are_refused(tmp_path, ending):
         path.write_bytes(whole[: int(share * len(whole))])
         with pytest.raises(InputError, match=f"a{ending} is damaged"):
             masks_of(path, ct().grid, scan)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_roughly_anonymised_series_can_still_be_referred_to(tmp_path, ending):
+    source = slices(
+        ct(), PatientSex="U", PatientBirthDate="00000000", StudyTime="xx", PatientName=""
+    )
+    for n, data in enumerate(source):
+        del data.SliceThickness, data.StudyID, data.AccessionNumber
+        data.ImageOrientationPatient = [1, n * 1e-6, 0, 0, 1, 0]
+    scan, labels = save(source, tmp_path / "ct"), shapes(ct().grid)
+    write_result(labels, STRUCTURES, out := tmp_path / f"a{ending}", scan)
+    assert pydicom.dcmread(out).PatientID == source[0].PatientID
+    assert np.array_equal(masks_of(out, labels.grid)["Liver"], labels.array == 5)
+    empty = Volume(labels.array * 0, labels.grid)
+    write_result(empty, STRUCTURES, out, scan)
+    assert masks_of(out, labels.grid) == {}

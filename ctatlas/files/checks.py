@@ -69,13 +69,7 @@ def _header_problems(subject: Subject, grid: Grid | None) -> list[str]:
                     f"{path} lies outside {subject.scan}. Check that these labels belong to this "
                     "scan and have its origin and orientation."
                 )
-    contours = Counter(o.name for o in subject.outlines if o.role is not None)
-    return problems + [
-        f"{subject.outlines[0].path} has {name} under two spellings. Remove one of the two, or "
-        "leave it out in an alias table."
-        for name, count in contours.items()
-        if count > 1
-    ]
+    return problems
 
 
 def _voxel_problems(subject: Subject, scan: Volume, masks: dict[str, Volume]) -> Iterator[str]:
@@ -122,6 +116,10 @@ def check_subject(
             kept, left_out = anatomy_only([subject_of(replace(entry, problem=""))], table)
             subject = Cohort.merged(kept).subjects[0]
             structures, notes = [outline.name for outline in subject.outlines], notes + left_out
+            twice = [name for name, count in Counter(structures).items() if count > 1]
+            notes += [
+                f"It lists {name} twice, which will not do if the two differ." for name in twice
+            ]
             problems += _header_problems(subject, grid)
     if voxels and not problems:
         scan, masks = None, None

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ctatlas.files.images import is_dicom
 from ctatlas.files.label_names import read_aliases, read_label_names
 from ctatlas.files.labels import list_outlines, unnamed
 from ctatlas.files.limits import check_count
@@ -58,6 +59,11 @@ def _subjects(path: Path, *, alone: bool) -> list[Subject]:
     return subjects
 
 
+def _with_header(subject: Subject) -> Path:
+    """Where the patient's identifiers are: DICOM labels have them even if the scan is a copy."""
+    return next((o.path for o in subject.outlines[:1] if is_dicom(o.path)), subject.scan)
+
+
 def read_cohort(
     *paths: str | Path, structures: Sequence[str] = (), aliases: str | Path | None = None
 ) -> Cohort:
@@ -83,6 +89,6 @@ def read_cohort(
     for note in notes:
         _LOG.warning("%s", note)
     local = [subject.name for subject in cohort.subjects]
-    public = public_names(local, [subject.scan for subject in cohort.subjects])
+    public = public_names(local, [_with_header(subject) for subject in cohort.subjects])
     renamed = zip(cohort.subjects, public, local, strict=True)
     return replace(cohort, subjects=tuple(replace(s, name=a, local_name=b) for s, a, b in renamed))

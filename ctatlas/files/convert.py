@@ -32,7 +32,7 @@ def _label_names(labels: Path, names: Path | None) -> LabelNames | None:
         columns = {"structure": ("structure",), "label": ("label",)}
         rows = read_table(table, columns, tuple(columns)).values()
         return {
-            row["structure"].removeprefix("'"): (int(row["label"]),)
+            row["structure"]: (int(row["label"]),)
             for row in rows
             if "structure" in row and row.get("label", "").isdecimal()
         }

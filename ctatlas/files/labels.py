@@ -164,16 +164,19 @@ def each_mask(outlines: Iterable[Outline]) -> Iterator[tuple[Outline, Volume | N
 
 def read_masks(outlines: Iterable[Outline]) -> dict[str, Volume]:
     """Each structure that is not empty, as a boolean volume cropped to it and a border."""
-    masks: dict[str, Volume] = {}
+    found: dict[str, tuple[Path, Volume]] = {}
     for outline, mask in each_mask(outlines):
-        if mask and outline.name in masks:
-            raise InputError(
-                f"{outline.path} labels {outline.name} a second time for one scan, perhaps under "
-                "another spelling. Remove one of the two, or leave it out in an alias table."
-            )
         if mask:
-            masks[outline.name] = mask.bordered(2)
-    return masks
+            path, first = found.setdefault(outline.name, (outline.path, mask))
+            if first is not mask and not (
+                first.grid.matches(mask.grid) and np.array_equal(first.array, mask.array)
+            ):
+                where = "under two spellings" if path == outline.path else f"and so does {path}"
+                raise InputError(
+                    f"{outline.path} labels {outline.name} {where}, and the two differ. "
+                    "Remove one, or leave its spelling out in an alias table."
+                )
+    return {name: mask.bordered(2) for name, (_, mask) in found.items()}
 
 
 def subject_masks(subject: Subject) -> dict[str, Volume]:

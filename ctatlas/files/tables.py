@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from ctatlas.files.limits import MOST_TEXT_BYTES
 from ctatlas.model.errors import InputError
 
 SEPARATORS = ",;\t|"
+#: The apostrophe with which `write_table` keeps text from being a formula.
+_ESCAPED = re.compile(r"^'(?=[-=+@])")
 
 
 def read_text(path: Path) -> str:
@@ -81,7 +84,11 @@ def read_table(
     if twice := [column for column in columns if header.count(column) > 1]:
         raise InputError(f"{path} has two columns for {twice[0]}. Remove one.")
     body = {
-        line: {key: cell for key, cell in zip(header, row, strict=False) if key and cell}
+        line: {
+            key: _ESCAPED.sub("", cell)
+            for key, cell in zip(header, row, strict=False)
+            if key and cell
+        }
         for line, row in rows[n + 1 :]
         if row != rows[n][1]
     }

@@ -30,7 +30,7 @@ DESCRIPTION = "CTAtlas, for research: check before use"
 SERIES_NUMBER = 900
 
 #: A result must have these, if only empty.
-_PATIENT_AND_STUDY = (
+PATIENT_AND_STUDY = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime"),
     *("StudyID", "AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
 )
@@ -69,7 +69,7 @@ def source_header(path: Path) -> Dataset:
             f"{path} has no {missing[0]}, so a DICOM result cannot refer to it. Export the series "
             "again with its UIDs, or write .seg.nrrd."
         )
-    for keyword in _PATIENT_AND_STUDY:
+    for keyword in PATIENT_AND_STUDY:
         setattr(data, keyword, data.get(keyword))
     return data
 
@@ -167,7 +167,7 @@ def write_rtstruct(
         RTReferencedSeriesSequence=[series],
     )
     space = item(FrameOfReferenceUID=source.FrameOfReferenceUID, RTReferencedStudySequence=[study])
-    copied = (*_PATIENT_AND_STUDY, *_IF_PRESENT, "StudyInstanceUID", "FrameOfReferenceUID")
+    copied = (*PATIENT_AND_STUDY, *_IF_PRESENT, "StudyInstanceUID", "FrameOfReferenceUID")
     data = item(
         **{keyword: source.get(keyword) for keyword in copied if keyword in source},
         SOPClassUID=uid.RTStructureSetStorage,

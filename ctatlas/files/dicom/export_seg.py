@@ -17,6 +17,7 @@ from ctatlas.model.grid import Array
 from ctatlas.model.segments import Segment
 
 _FAMILY = Code("123110", "DCM", "Artificial Intelligence")
+_SHARED = ("ImageOrientationPatient", "PixelSpacing", "FrameOfReferenceUID", "StudyInstanceUID")
 
 
 def _description(
@@ -65,7 +66,11 @@ def write_seg(segments: Sequence[Segment], stack: Stack, path: Path, *, automati
     sources = [export.source_header(file) for file in stack.files]
     counts = [int(source.get("NumberOfFrames") or 1) for source in sources]
     first = dict(zip(stack.files, np.cumsum([0, *counts]).tolist(), strict=False))
+    # highdicom refuses the odd dates that anonymisers leave, and rounding between slices.
+    patient = {keyword: sources[0].get(keyword) for keyword in export.PATIENT_AND_STUDY}
+    shared = {keyword: sources[0].get(keyword) for keyword in _SHARED if keyword in sources[0]}
     for source in sources:
+        source.update(export.item(**dict.fromkeys(patient), **shared))
         source.SliceThickness = source.get("SliceThickness") or f"{stack.grid.spacing_mm[2]:.6g}"
     data = highdicom.seg.Segmentation(
         sources,
@@ -83,4 +88,5 @@ def write_seg(segments: Sequence[Segment], stack: Stack, path: Path, *, automati
         content_label=export.PRODUCT.upper(),
         series_description=export.DESCRIPTION,
     )
+    data.update(export.item(**patient))
     export.save(data, path)

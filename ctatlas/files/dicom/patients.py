@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ctatlas.files.dicom.labels import source_among
@@ -15,8 +16,10 @@ from ctatlas.model.errors import InputError
 Row = tuple[str, Path | None, Path | None, str]
 
 
-def _shared(first: Path, second: Path) -> int:
-    return len(set(first.parents) & set(second.parents))
+def _nearest_source(path: Path, below: Mapping[Path, list[Stack]]) -> Stack | None:
+    """Nearest first, because patients made from one template may share their frame of reference."""
+    sources = (source_among(path, below[folder]) for folder in path.parents if folder in below)
+    return next(filter(None, sources), None)
 
 
 def patients_in(top: Path) -> Iterator[Row]:
@@ -36,17 +39,15 @@ def patients_in(top: Path) -> Iterator[Row]:
             # Reading this row names the damaged file.
             damaged.add(name(folder / "file"))
             yield name(folder / "file"), folder, folder, ""
+    below = defaultdict(list)
+    for stack in stacks:
+        for folder in stack.slices[0].path.parents:
+            below[folder].append(stack)
     for path in (path for path in labels if name(path) not in damaged):
-        # Nearest first: patients made from one template may share their frame of reference.
-        nearness = [_shared(path, stack.slices[0].path) for stack in stacks]
-        source, problem = (
-            None,
-            f"{path} belongs to no CT series here. Add it, or move the file out.",
-        )
+        source = None
+        problem = f"{path} belongs to no CT series here. Add that, or move the file out."
         try:
-            for depth in sorted(set(nearness), reverse=True):
-                near = [s for s, own in zip(stacks, nearness, strict=True) if own == depth]
-                source = source or source_among(path, near)
+            source = _nearest_source(path, below)
         except InputError as error:
             problem = str(error)
         named.add(own_name := name(source.slices[0].path if source else path))

@@ -112,7 +112,7 @@ def _alike(slices: Iterable[Slice]) -> list[list[Slice]]:
     groups: dict[object, list[list[Slice]]] = defaultdict(list)
     unique = {(s.uid or s.path, s.series, s.frame, *s.position_lps): s for s in slices}
     for piece in unique.values():
-        near = groups[piece.series, piece.space, piece.kind, piece.size]
+        near = groups[piece.series, piece.kind, piece.size]
         for group in near:
             if (np.abs(group[0].axes_mm - piece.axes_mm) @ piece.size).max() < 0.2:
                 group.append(piece)
@@ -148,11 +148,13 @@ def _volumes(slices: list[Slice]) -> list[list[Slice]]:
         by_acquisition[piece.acquisition or 0].append(piece)
     parts = [run for _, group in sorted(by_acquisition.items()) for run in _passes(group)]
     along = sorted(parts, key=lambda part: _heights([slices[0], *part])[1:].min())
-    if not any(itertools.starmap(_overlap, itertools.pairwise(along))):
+    # A few acquisitions far apart are scans of several regions. Among many, slices are missing.
+    if len(parts) > 3 and not any(itertools.starmap(_overlap, itertools.pairwise(along))):
         return [slices]
     volumes = [parts[0]]
     for part in parts[1:]:
-        apart_mm = np.abs(_heights([part[0], *volumes[-1]])[1:, None] - _heights(part)).min()
+        heights = _heights([*part, *volumes[-1]])
+        apart_mm = np.abs(heights[: len(part), None] - heights[len(part) :]).min()
         if _overlap(volumes[-1], part) or apart_mm > WIDEST_GAP_MM:
             volumes.append([])
         volumes[-1] += part
