@@ -60,6 +60,10 @@ def test_a_batch_writes_the_librarys_fit_and_names_the_failure(
     )
     assert "chest.nrrd: The fit failed" in capsys.readouterr().err
     assert not list(out.glob("chest*"))
+    assert [(row["scan"], row["verdict"]) for row in table(out / "review.csv")] == [
+        ("chest", "failed"),
+        ("good", "good"),
+    ]
     mesh = read_vtk(out / "good.vtu")
     assert np.array_equal(vtk_to_numpy(mesh.GetPoints().GetData()), bone_fit.mesh.points_lps)
     assert np.array_equal(
@@ -101,6 +105,11 @@ def test_validate_writes_every_table_and_plot(bone_folder, tmp_path):
     assert float(table(tmp_path / "modes.csv")[-1]["compactness"]) == 1
     assert {row["members"] for row in table(tmp_path / "population.csv")} == {"2", "3"}
     assert float(table(tmp_path / "convergence.csv")[0]["overlap"]) > 0.9
+    errors = [
+        float(r["density_hu"]) for r in table(tmp_path / "density.csv") if r["kind"] == "density"
+    ]
+    assert errors == sorted(errors, reverse=True)
+    assert errors[-1] < errors[0]
     scores = table(tmp_path / "labels.csv")
     assert {row["subject"] for row in scores} == {"p2", "p3", "p4", "p5"}
     assert min(float(row["dice"]) for row in scores) > 0.88
@@ -147,6 +156,14 @@ def test_left_bones_with_labels_join_a_cohort_of_right_ones(bone_folder, tmp_pat
         ("build {template} --template {f}/scans/p4.nrrd -o {out}/a --structures 7", "not lie on"),
         ("fit {f}/atlas {f}/scans/p2.nrrd -o {out}/m.vtu --labels-out {f}/scans/p2.nrrd", "inputs"),
         ("fit {organs} {f}/scans/p2.nrrd -o {out}/m.vtu", "not the bone atlas"),
+        ("fit {f}/atlas {f}/scans/p2.nrrd -o {out}/m.vtu --defect {f}/none", "does not exist"),
+        ("sample {f}/atlas -o {out}/m.vtu --weights nan", "standard deviations"),
+        ("sample {f}/atlas -o {out}/m.vtu --count 3", "is a folder"),
+        ("export {f}/meshes -o {out}/m.inp", "Give a folder"),
+        ("export {f}/meshes/p1.vtu -o {out}/m.stl", "does not end in"),
+        ("export {f}/scans/p1.nrrd -o {out}/m.inp", "not a usable mesh"),
+        ("stats {f}/atlas -o {out} --test age", "Give both"),
+        ("stats {f}/atlas -o {out} --subject p9", "no subject p9"),
         ("validate {f}/atlas -o {out} --labels {f}/meshes", "no labels"),
     ],
 )

@@ -132,14 +132,14 @@ class Fitter:
         if atlas.density is not None:
             around = render_density(atlas.mesh, atlas.density, around.grid, around.array)
         self._image = around
-        self._prior = ShapePrior(atlas.model, self.topology.surface)
+        self._prior = ShapePrior(atlas.model, self.topology)
         self._some = slice(None, None, len(atlas.mesh.points_lps) // _MOST_VERTICES + 1)
 
     def with_modes(self, model: ShapeModel) -> Fitter:
         """The same atlas, held by other modes."""
         other = copy.copy(self)
         other.atlas = replace(self.atlas, model=model)
-        other._prior = ShapePrior(model, self.topology.surface)
+        other._prior = ShapePrior(model, self.topology)
         return other
 
     def _scaled(self, rounds: Sequence[Round]) -> list[Round]:
@@ -235,6 +235,7 @@ class Fitter:
         transform = self._deformed(crop, sight, hu, start, deforming)
         finishing.report(0, "Finding the edge")
         transform = self._to_labels(sight, guides.masks, transform) if guides.masks else transform
+        crop = sight.filled(crop, self._image.clipped(hu), transform)
         edges = EdgeModel(topology, atlas.profiles.clip(*hu), atlas.profile_step_mm, crop, sight)
         points, agreement, errors_mm = self._finished(
             edges, self._carried(transform, sight), guides

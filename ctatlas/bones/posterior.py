@@ -1,8 +1,8 @@
 """Predicts the part of a shape that was not seen from the part that was.
 
 The prior is a Gaussian process over displacements of the mean: the atlas's modes, any similarity,
-and smooth deformations besides, which let a small atlas meet the seen part exactly. If the seen
-part bears it out, those deformations are mostly the same on both sides of the mean's mirror plane.
+and smooth deformations besides, which let a small atlas meet the seen part closely. If the mean
+has a mirror plane, those deformations are mostly the same on both sides of it.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from scipy.linalg import cholesky, solve_triangular
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
+from ctatlas.bones.distance import Surface
+from ctatlas.bones.topology import Topology
 from ctatlas.model.grid import Array, affine_matrix, apply_affine
 from ctatlas.model.shapes import ShapeModel, aligned, alignment, radius_mm
 
@@ -23,6 +25,8 @@ _SMOOTH_PARTS = ((0.04, 1.0), (0.02, 0.3))
 _NOISE, _POSE = 0.015, 0.1
 #: The correlation of the two sides' deformations.
 _SYMMETRY = 0.8
+#: A shape is symmetric if nine tenths of its mirror image lie this near to it.
+_SYMMETRIC_WITHIN = 0.04
 _OBSERVED = 500
 #: Observed vertices lie closest together within this distance of the missing part.
 _NEAR = 0.1
@@ -69,12 +73,7 @@ class _Process:
             for root, rest in zip(self._roots, rests, strict=True)
         ]
         #: How much more this subject varies than the prior says.
-        self._excess = ((rests**2).sum() + self._weights @ self._weights) / moves.size + 1e-9
-        self.log_evidence = float(
-            -moves.size / 2 * np.log(self._excess)
-            - sum(np.log(np.diag(root)).sum() for root in self._roots)
-            - np.linalg.slogdet(self._precision)[1] / 2
-        )
+        self._excess = ((rests**2).sum() + self._weights @ self._weights) / moves.size
 
     def _whitened(self, axis: int, values: Array) -> Array:
         return np.asarray(solve_triangular(self._roots[axis], values, lower=True))
@@ -105,10 +104,10 @@ class _Process:
 
 
 class ShapePrior:
-    """What shapes to expect, from a shape model and the vertices of its surface."""
+    """What shapes to expect, of a mesh with a shape model."""
 
-    def __init__(self, model: ShapeModel, surface: Array) -> None:
-        self._model, self._surface = model, surface
+    def __init__(self, model: ShapeModel, topology: Topology) -> None:
+        self._model, self._surface, self._triangles = model, topology.surface, topology.triangles
         self._radius_mm = radius_mm(model.mean_lps)
 
     @cached_property
@@ -123,6 +122,13 @@ class ShapePrior:
         axes = np.linalg.eigh(reflection + reflection.T)[1].T
         axes *= np.sign(np.linalg.det(axes)) / self._radius_mm
         return affine_matrix(axes, -axes @ (some + mirrored).mean(axis=0) / 2)
+
+    @cached_property
+    def _symmetry(self) -> float:
+        places = apply_affine(self._frame, self._model.mean_lps)
+        mirrored = places[self._surface[:: len(self._surface) // 1000 + 1]] * _FLIP
+        apart = Surface(places, self._triangles).distances_mm(mirrored)
+        return _SYMMETRY if np.quantile(apart, 0.9) < _SYMMETRIC_WITHIN else 0
 
     def _bases(self, places: Array, vertices: Array) -> Array:
         model = self._model
@@ -150,7 +156,7 @@ class ShapePrior:
         pose = alignment(points[seen], places[seen], scale=True)
         moves = apply_affine(pose, points) - places
         given = places[observed], self._bases(places, observed), moves[observed]
-        process = max((_Process(*given, s) for s in (0, _SYMMETRY)), key=lambda p: p.log_evidence)
+        process = _Process(*given, self._symmetry)
         # What the process misses at the seen vertices next to the gap fades out into it.
         apart, nearest = KDTree(places[seen]).query(places[missing], 4, eps=0.2)
         rim, rim_of = np.unique(seen[nearest], return_inverse=True)

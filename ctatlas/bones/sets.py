@@ -20,6 +20,8 @@ _WIDEST_JOINT_MM = 10.0
 _WIDENING_MM = 4.0
 #: The cosine of the angle within which surfaces face each other.
 _FACING = 0.5
+#: A vertex is in a joint's surface if this share of the triangles around it face the other bone.
+_LEAST_SHARE = 0.35
 _FEWEST_FACES = 3
 
 
@@ -48,14 +50,16 @@ def patches_on(topology: Topology, points: Array, masks: Mapping[str, Volume]) -
 
 def joints_of(topology: Topology, points: Array) -> dict[tuple[int, int], Array]:
     """For each two bones that meet, in both orders, the surface of the first facing the second."""
-    surface, normals = points[topology.surface], topology.normals(points)
-    bones = topology.bones[topology.surface]
+    surface, normals = points[topology.triangles].mean(axis=1), topology.face_vectors(points)
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True)
+    bones = topology.bones[topology.triangles[:, 0]]
+    counts = topology.summed_at_vertices(np.ones(len(surface)))
     own = {int(value): np.flatnonzero(bones == value) for value in np.unique(bones)}
-    trees = {value: KDTree(surface[vertices]) for value, vertices in own.items()}
+    trees = {value: KDTree(surface[faces]) for value, faces in own.items()}
     edge_mm = topology.edge_mm(points)
 
     def gaps_mm(first: int, second: int) -> Array:
-        """Infinite wherever the first does not face the second."""
+        """At each triangle; infinite wherever the first does not face the second."""
         reach_mm = _WIDEST_JOINT_MM + _WIDENING_MM + edge_mm
         apart, nearest = trees[second].query(surface[own[first]], distance_upper_bound=reach_mm)
         here, there = own[first][np.isfinite(apart)], own[second][nearest[np.isfinite(apart)]]
@@ -75,7 +79,8 @@ def joints_of(topology: Topology, points: Array) -> dict[tuple[int, int], Array]
         if not len(close):
             continue
         widest_mm = np.quantile(close, 0.1) + _WIDENING_MM
-        marks = (topology.smoothed((g < widest_mm).astype(np.float32), 2) > 0.5 for g in gaps)
+        shares = (topology.summed_at_vertices(g < widest_mm) / counts for g in gaps)
+        marks = (topology.smoothed(share, 1) > _LEAST_SHARE for share in shares)
         (first, faces), (second, others) = (_whole_faces(topology, mark) for mark in marks)
         if min(faces, others) >= _FEWEST_FACES:
             joints |= {pair: first, (pair[1], pair[0]): second}

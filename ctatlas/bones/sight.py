@@ -18,6 +18,8 @@ from ctatlas.registration.fields import invert
 _BLANK_HU, _BONE_HU = -1000, 200
 #: Bone never borders on empty space over this area, unless the reconstruction ends there.
 _LEAST_CUT_MM2 = 60.0
+#: No part of a body that holds bone is thinner than this.
+_THIN_MM = 24.0
 
 
 def _blank(scan: Volume, spacing_mm: float) -> Volume | None:
@@ -28,6 +30,12 @@ def _blank(scan: Volume, spacing_mm: float) -> Volume | None:
         return None
     grid = Grid(array.shape[::-1], scan.grid.index_to_lps @ np.diag([*steps, 1]))
     blank = ndimage.grey_opening(array <= _BLANK_HU, (1, 3, 3))
+    if not (ndimage.maximum_filter(blank, 3) & (array > _BONE_HU)).any():
+        return None
+    # A planning system may keep a contoured bone amid the blank, which then is its true edge.
+    widths = (2 * np.rint(_THIN_MM / 2 / grid.spacing_mm[::-1]) + 1).astype(int)
+    kept = (array > _BONE_HU) & ~ndimage.grey_opening(~blank, widths)
+    blank &= ~ndimage.maximum_filter(kept, widths)
     cut = np.count_nonzero(ndimage.maximum_filter(blank, 3) & (array > _BONE_HU))
     return Volume(blank, grid) if cut * (1000 * grid.voxel_ml) ** (2 / 3) > _LEAST_CUT_MM2 else None
 
@@ -61,7 +69,7 @@ class Sight:
         """The image with the warped `stand_in` where it is hidden, so nothing is matched there."""
         if not self.hidden:
             return image
-        back = invert(transform, image.grid.rescaled(6 * image.grid.spacing_mm[0]))
+        back = invert(transform, image.grid.rescaled(6 * self.hidden.grid.spacing_mm[0]))
         hidden = ndimage.maximum_filter(resample(self.hidden, image.grid).array > 0.5, 3)
         warped = resample(stand_in, image.grid, back).array
         return Volume(np.where(hidden, warped, image.array), image.grid)

@@ -46,7 +46,7 @@ def _materials(model: SolverModel) -> Iterator[tuple[str, float, float, Array]]:
 
 def _notes(model: SolverModel) -> list[str]:
     """Short lines of plain ASCII, so that no name in them can end a comment."""
-    plain = (note.encode("ascii", "backslashreplace").decode() for note in model.notes)
+    plain = (note.encode("unicode_escape").decode() for note in model.notes)
     return [line for note in plain for line in textwrap.wrap(note, 96, subsequent_indent="  ")]
 
 

@@ -58,9 +58,12 @@ class DensityModel:
         modes = np.vstack([self.modes_hu, 0.15 * self.mean_hu])
         seen, shares = modes[:, known].astype(float), self.shares[known] / self.shares[known].sum()
         offsets = (hu - self.mean_hu)[known]
-        noise = (offsets**2 @ shares + 1) / _INDEPENDENT_ELEMENTS
-        system = (seen * shares) @ seen.T + noise * np.eye(len(modes))
-        return np.asarray(self.mean_hu + np.linalg.solve(system, seen @ (offsets * shares)) @ modes)
+        products, weights = (seen * shares) @ seen.T, np.zeros(len(modes))
+        for _ in range(3):
+            noise = ((offsets - weights @ seen) ** 2 @ shares + 1) / _INDEPENDENT_ELEMENTS
+            system = products + noise * np.eye(len(modes))
+            weights = np.linalg.solve(system, seen @ (offsets * shares))
+        return np.asarray(self.mean_hu + weights @ modes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,175 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from making import bone_phantom, moved, run, table
+from scipy.spatial.transform import Rotation
+
+import ctatlas
+from ctatlas.bones.density import bernstein, with_corners_swapped
+from ctatlas.bones.doubt import assessed
+from ctatlas.bones.posterior import ShapePrior
+from ctatlas.bones.quality import least_angle_degrees
+from ctatlas.bones.subjects import start_from
+from ctatlas.bones.topology import Topology
+from ctatlas.files.images import write_image
+from ctatlas.model.grid import affine_matrix, apply_affine
+from ctatlas.model.mesh import Landmarks
+from ctatlas.model.shapes import alignment
+from ctatlas.model.structure import Structure
+
+
+def states(fit):
+    return [verdict.state for verdict in fit.assessment.verdicts]
+
+
+def errors_mm(atlas, points, predicted, truth):
+    """Where it was predicted: of the prediction, and of the mean aligned with the rest."""
+    mean = atlas.mesh.points_lps
+    posed = apply_affine(alignment(mean[~predicted], points[~predicted], scale=True), mean)
+    return [np.linalg.norm(shape - truth, axis=1)[predicted].mean() for shape in (points, posed)]
+
+
+def near(points, centre, radius_mm):
+    return np.linalg.norm(points - centre, axis=-1) < radius_mm
+
+
+def with_ball(centre, radius_mm, hu, spare_bone=False):
+    phantom = bone_phantom(0)
+    ball = near(phantom.scan.grid.points_lps(), centre, radius_mm)
+    ball &= (phantom.labels.array < 7) | (not spare_bone)
+    scan = ctatlas.Volume(np.where(ball, np.int16(hu), phantom.scan.array), phantom.scan.grid)
+    return scan, ctatlas.Volume(ball.astype(np.uint8), scan.grid)
+
+
+def leftmost(fit):
+    return fit.mesh.points_lps[fit.mesh.points_lps[:, 0].argmax()]
+
+
+def test_a_whole_unseen_phantom_is_good_and_nothing_is_predicted(bone_fit):
+    assert states(bone_fit) == ["good"] * 3
+    assert not bone_fit.assessment.predicted.any()
+
+
+def test_the_posterior_recovers_an_instance_in_any_pose(bone_atlas, random):
+    turn = Rotation.from_rotvec(random.normal(0, 2, 3)).as_matrix()
+    shape = bone_atlas.model.instance(random.normal(size=3))
+    truth = apply_affine(affine_matrix(1.2 * turn, [300, -40, 900]), shape)
+    along = shape @ random.normal(size=3)
+    known, prior = (
+        along < np.quantile(along, 0.8),
+        ShapePrior(bone_atlas.model, Topology(bone_atlas.mesh)),
+    )
+    points, expected = prior.completed(truth * known[:, None], known, errors=True)
+    assert np.array_equal(points[known], truth[known])
+    assert np.linalg.norm(points - truth, axis=1).max() < 1
+    assert np.array_equal(expected > 0, ~known)
+    assert np.corrcoef(along[~known], expected[~known])[0, 1] > 0.3
+
+
+def test_a_deformity_of_both_sides_is_copied_from_the_side_that_is_seen(bone_atlas):
+    mean = bone_atlas.model.mean_lps
+    across = mean[:, 0] - mean[:, 0].mean()
+    truth = mean + np.outer(np.maximum(np.abs(across) - 70, 0) / 4, [0, 1, 0])
+    known, prior = across < 70, ShapePrior(bone_atlas.model, Topology(bone_atlas.mesh))
+    ours, aligned = errors_mm(bone_atlas, prior.completed(truth, known)[0], ~known, truth)
+    assert ours < 0.6 * aligned
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_cut_scan_is_completed_and_says_where(padded, bone_atlas, bone_fit):
+    scan, truth = bone_phantom(0).scan, bone_fit.mesh.points_lps
+    edge = int(scan.grid.to_index(truth)[:, 0].max()) - 11
+    cut = scan.cropped((*(slice(0, n) for n in scan.grid.shape[:2]), slice(0, edge)))
+    beyond = np.arange(scan.grid.size[0]) >= edge
+    blanked = ctatlas.Volume(np.where(beyond, np.int16(-3024), scan.array), scan.grid)
+    fit = ctatlas.fit_bones(bone_atlas, blanked if padded else cut)
+    predicted = fit.assessment.predicted
+    assert states(fit) == ["good", "good", "cut"]
+    assert np.mean(predicted == ~cut.grid.contains(truth)) > 0.98
+    ours, _ = errors_mm(bone_atlas, fit.mesh.points_lps, predicted, truth)
+    assert ours < 4
+    assert ours < 2 * fit.assessment.uncertainty_mm[predicted].mean() < 10 * ours
+    there = predicted[fit.mesh.elements].all(axis=1)
+    assert fit.density[there].mean() == pytest.approx(bone_fit.density[there].mean(), rel=0.12)
+    assert least_angle_degrees(fit.mesh) > 5
+
+
+def test_a_marked_defect_is_filled_in_and_every_output_says_so(
+    bone_folder, bone_atlas, bone_fit, tmp_path
+):
+    scan, ball = with_ball(leftmost(bone_fit), 40, 45)
+    write_image(scan, tmp_path / "ct.nrrd")
+    ctatlas.write_labels(ball, [Structure("GTV", 1)], tmp_path / "d.seg.nrrd")
+    line = "bones", "fit", bone_folder / "atlas", tmp_path / "ct.nrrd", "-o", tmp_path / "m.vtu"
+    assert run(*line, "--defect", tmp_path / "d.seg.nrrd") == 0
+    content, rows = ctatlas.read_mesh(tmp_path / "m.vtu"), table(tmp_path / "m.volumes.csv")
+    assert [row["verdict"] for row in rows] == ["good", "good", "cut"]
+    assert float(rows[2]["predicted_share"]) > 0.05
+    truth, predicted = bone_fit.mesh.points_lps, content.on_points["predicted"] > 0
+    ours, aligned = errors_mm(bone_atlas, content.mesh.points_lps, predicted, truth)
+    assert ours < 0.8 * aligned
+    assert content.density[predicted[content.mesh.elements].all(axis=1)].mean() > 250
+    assert run("bones", "export", tmp_path / "m.vtu", "-o", tmp_path / "m.inp") == 0
+    assert "CHECK left hip (cut)" in (tmp_path / "m.inp").read_text()
+
+
+@pytest.mark.parametrize(("hu", "radius_mm", "cause"), [(9000, 22, "metal"), (45, 35, "surface")])
+def test_metal_or_an_unmarked_defect_is_flagged_on_that_bone(
+    hu, radius_mm, cause, bone_atlas, bone_fit
+):
+    fit = ctatlas.fit_bones(bone_atlas, with_ball(leftmost(bone_fit), radius_mm, hu)[0])
+    assert states(fit) == ["good", "good", "review"]
+    assert cause in fit.assessment.verdicts[2].reason
+
+
+def test_bright_bowel_against_the_bone_gives_the_same_surface_or_a_flag(bone_atlas, bone_fit):
+    centre = leftmost(bone_fit) + np.array([8, 0, 0])
+    fit = ctatlas.fit_bones(bone_atlas, with_ball(centre, 14, 450, spare_bone=True)[0])
+    outwards = fit.mesh.points_lps[:, 0].max() - bone_fit.mesh.points_lps[:, 0].max()
+    assert outwards < 4 or states(fit)[2] == "review"
+
+
+def test_a_tongue_is_flagged_where_it_is(bone_atlas, bone_fit):
+    points, topology, tip = bone_fit.mesh.points_lps, Topology(bone_atlas.mesh), leftmost(bone_fit)
+    tongue = points + near(points, tip, 12)[:, None] * [22, 0, 0]
+    perfect, seen = np.ones(len(topology.surface)), np.zeros(len(points))
+    context = bone_atlas, topology, bone_phantom(0).scan, tongue, perfect, seen
+    found = assessed(*context, labelled=(), to_scan=np.eye(4))
+    assert [verdict.state for verdict in found.verdicts] == ["good", "good", "review"]
+    assert near(points[found.doubt > 1], tip, 20).all()
+    assert assessed(*context, labelled=[9], to_scan=np.eye(4)).verdicts[2].state == "good"
+
+
+def test_markups_start_a_fit_in_a_pose_that_is_not_searched(bone_folder, bone_fit, tmp_path):
+    turn = affine_matrix(Rotation.from_rotvec([95, 0, 40], degrees=True).as_matrix(), [0, 99, 0])
+    write_image(moved(bone_phantom(0).scan, turn), tmp_path / "ct.nrrd")
+    points = apply_affine(turn, bone_fit.landmarks.points_lps) + np.eye(3) * 3
+    ctatlas.write_landmarks(
+        Landmarks(("Hip_L", "right hip", "Sacrum"), points[::-1]), tmp_path / "p.mrk.json"
+    )
+    line = "bones", "fit", bone_folder / "atlas", tmp_path / "ct.nrrd", "-o", tmp_path / "m.vtu"
+    assert run(*line, "--start", tmp_path / "p.mrk.json") == 0
+    found = ctatlas.read_mesh(tmp_path / "m.vtu").mesh.points_lps
+    assert np.linalg.norm(found - apply_affine(turn, bone_fit.mesh.points_lps), axis=1).mean() < 2
+
+
+def test_unusable_starting_points_are_refused(bone_atlas, bone_fit):
+    names, points = bone_fit.landmarks.names, bone_fit.landmarks.points_lps
+    for given, cause in (
+        (Landmarks(names[:2], points[:2]), "three or more"),
+        (Landmarks(("F-1", *names[1:]), points), "F-1 is not one"),
+        (Landmarks(names, points / 10), "span 1.% of its size"),
+        (Landmarks(names, points + np.diag([90, 0, 0])), "out of place"),
+    ):
+        with pytest.raises(ctatlas.InputError, match=cause):
+            start_from(bone_atlas, given, mirrored=False)
+    mirrored = replace(bone_fit.landmarks, points_lps=points * [-1, 1, 1])
+    start = start_from(bone_atlas, mirrored, mirrored=True)
+    assert np.linalg.norm(start - bone_fit.mesh.points_lps, axis=1).mean() < 8
+
+
+def test_swapping_corners_keeps_the_polynomial(random):
+    weights, coefficients = random.dirichlet([1] * 4, 5), random.normal(size=(1, 20))
+    swapped = bernstein(weights[:, [1, 0, 2, 3]], 3) @ with_corners_swapped(coefficients)[0]
+    assert swapped == pytest.approx(bernstein(weights, 3) @ coefficients[0])
