@@ -8,7 +8,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from ctatlas.files.atomic import check_ending, replacing
-from ctatlas.files.images import to_image
+from ctatlas.files.images import itk_name, to_image
 from ctatlas.model.grid import Grid
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
@@ -39,8 +39,8 @@ def to_itk(transform: Transform, fixed_grid: Grid) -> sitk.Transform:
 def write_transform(transform: Transform, fixed_grid: Grid, path: str | Path) -> None:
     """Write the transform, valid on all of the fixed scan's grid, as an ITK `.h5` file."""
     check_ending(Path(path), ".h5")
-    with replacing(Path(path)) as scratch:
+    with replacing(Path(path)) as scratch, itk_name(scratch) as name:
         try:
-            sitk.WriteTransform(to_itk(transform, fixed_grid), str(scratch))
+            sitk.WriteTransform(to_itk(transform, fixed_grid), name)
         except RuntimeError as error:
             raise OSError(str(error).strip().splitlines()[-1]) from error
