@@ -73,7 +73,10 @@ def write_segmentation(
         picture = overlay_png(scan, result.labels, result.structures)
         (out / f"{name}.overlay.png").write_bytes(picture)
         for structure in result.structures if probabilities else ():
-            file = re.sub(r"\W+", "_", f"{structure.value} {structure.name}", flags=re.ASCII)[:80] + ending
+            file = (
+                re.sub(r"\W+", "_", f"{structure.value} {structure.name}", flags=re.ASCII)[:80]
+                + ending
+            )
             percent = probability_percent(result, structure.name)
             write_image(percent, out / f"{name}.probabilities" / file)
 

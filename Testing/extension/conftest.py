@@ -1,0 +1,91 @@
+"""These tests need Slicer's own libraries: `pip install -e ".[slicer-test]"`."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from making import SPACING_MM, phantom, write_dicom
+from pydicom.uid import generate_uid
+
+if not os.environ.get("CTATLAS_CI_SLICER"):
+    pytest.importorskip("slicer_core")
+    pytest.importorskip("PySide6")
+
+import slicer
+import vtk
+from desktop import application, pythonqt
+from desktop.views import SliceView, SpaceView
+
+from ctatlas import write_labels
+from ctatlas.files.convert import convert_labels
+from ctatlas.scene import samples
+from ctatlas.studies.phantom import STRUCTURES
+
+application.install()
+
+
+@pytest.fixture(scope="session")
+def cache_folder(tmp_path_factory):
+    """Shared, so that the sample data is made once."""
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def user(tmp_path, cache_folder, monkeypatch):
+    """An empty scene. The test fails on anything that the desktop would only have printed."""
+    person = application.start(tmp_path / "home", cache_folder)
+    monkeypatch.setattr(samples, "OPTIONS", {"subjects": 3, "spacing_mm": SPACING_MM})
+    monkeypatch.setattr(
+        sys, "excepthook", lambda _kind, error, _trace: pythonqt.faults.append(error)
+    )
+    messages = vtk.vtkStringOutputWindow()
+    vtk.vtkOutputWindow.SetInstance(messages)
+    pythonqt.faults.clear()
+    yield person
+    for fault in pythonqt.faults:
+        raise fault if isinstance(fault, Exception) else AssertionError(fault)
+    assert not messages.GetOutput()
+    assert not list(Path(slicer.app.temporaryPath).glob("*")), "temporary files were left"
+
+
+def _opened(name):
+    widget = application.open_module(name)
+    yield widget.panel
+    widget.cleanup()
+
+
+@pytest.fixture
+def organs(user):
+    yield from _opened("AbdominalAtlas")
+
+
+@pytest.fixture
+def bones(user):
+    yield from _opened("TetraMeshAtlas")
+
+
+@pytest.fixture
+def red(user):
+    view = SliceView("Red")
+    yield view
+    view.close()
+
+
+@pytest.fixture
+def space(user):
+    view = SpaceView()
+    yield view
+    view.close()
+
+
+@pytest.fixture(scope="session")
+def hospital(tmp_path_factory):
+    """Two patients' DICOM series, of phantoms 0 and 1. The first has an RT Structure Set."""
+    folder, other = tmp_path_factory.mktemp("hospital"), tmp_path_factory.mktemp("labels")
+    for seed in range(2):
+        uids = {f"{level}UID": generate_uid() for level in ("StudyInstance", "FrameOfReference")}
+        write_dicom(phantom(seed).scan, folder / f"{seed}", PatientID=f"P{seed + 1}", **uids)
+    write_labels(phantom(0).labels, STRUCTURES, other / "labels.seg.nrrd")
+    convert_labels(other / "labels.seg.nrrd", folder / "contours.dcm", folder / "0")
+    return folder

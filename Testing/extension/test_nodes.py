@@ -1,0 +1,158 @@
+import numpy as np
+import pytest
+import slicer
+import vtk
+from desktop.shapes import bent, dice, load_phantom, mask, turned_and_moved
+from making import phantom
+
+from ctatlas import InputError, read_landmarks
+from ctatlas.files.images import read_image
+from ctatlas.files.labels import list_outlines, read_masks
+from ctatlas.model.mesh import Landmarks
+from ctatlas.scene import database, geometry, inputs, outputs
+
+
+def in_world(transform, points_lps):
+    """Point by point, with none of our code."""
+    to_world = transform.GetTransformToParent().TransformPoint
+    return np.array([to_world(point * (-1, -1, 1)) for point in points_lps]) * (-1, -1, 1)
+
+
+def true_points(name):
+    labels = phantom(0).labels
+    value = {"liver": 1, "left kidney": 3}[name]
+    return labels.grid.to_lps(np.argwhere(labels.array == value)[:, ::-1])
+
+
+def test_a_volume_is_written_as_it_is(tmp_path):
+    scan = phantom(0).scan
+    copy = read_image(inputs.scan_file(outputs.volume_node(scan, "-é 肝/<b>"), tmp_path))
+    assert copy.grid.matches(scan.grid)
+    assert np.array_equal(copy.array, scan.array)
+
+
+def test_a_cropped_extent_keeps_its_place(tmp_path):
+    node = outputs.volume_node(phantom(0).scan, "scan")
+    node.GetImageData().SetExtent(np.add(node.GetImageData().GetExtent(), [2, 2, 0, 0, 5, 5]))
+    copy = read_image(inputs.scan_file(node, tmp_path))
+    assert copy.grid.origin_lps == pytest.approx(phantom(0).scan.grid.to_lps([2, 0, 5]), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["linear", "sheared", "spline"])
+def test_inputs_are_written_where_their_transform_puts_them(kind, tmp_path):
+    volume, labels = load_phantom(phantom(0), "scan", tmp_path)
+    transform = bent(volume) if kind == "spline" else turned_and_moved()
+    if kind == "sheared":
+        matrix = slicer.util.arrayFromTransformMatrix(transform)
+        matrix[1, 2] += 0.3
+        slicer.util.updateTransformMatrixFromArray(transform, matrix)
+    centre = true_points("left kidney").mean(axis=0, keepdims=True)
+    points = outputs.points_node(Landmarks(("kidney",), centre), "points")
+    for node in (volume, labels, points):
+        node.SetAndObserveTransformNodeID(transform.GetID())
+    before = mask(labels, "liver", volume)
+
+    scan = read_image(inputs.scan_file(volume, tmp_path))
+    masks = read_masks(list_outlines(inputs.labels_file(labels, tmp_path)))
+    written = read_landmarks(inputs.points_file(points, tmp_path))
+
+    assert written.points_lps == pytest.approx(in_world(transform, centre), abs=0.01)
+    for name in ("liver", "left kidney"):
+        expected = in_world(transform, true_points(name))
+        # A spline makes some parts denser in points than others.
+        near = 1.5 if kind == "spline" else 0.01
+        found = masks[name].grid.to_lps(np.argwhere(masks[name].array)[:, ::-1])
+        assert found.mean(0) == pytest.approx(expected.mean(0), abs=near)
+    voxels = np.rint(scan.grid.to_index(expected)).astype(int)[:, ::-1]
+    inside = phantom(0).scan.array[phantom(0).labels.array == 3]
+    assert np.median(scan.array[tuple(voxels.T)]) == pytest.approx(np.median(inside), abs=8)
+    assert (kind == "spline") != np.array_equal(scan.array, phantom(0).scan.array)
+    assert volume.GetParentTransformNode() is labels.GetParentTransformNode() is transform
+    assert np.array_equal(slicer.util.arrayFromVolume(volume), phantom(0).scan.array)
+    assert np.array_equal(mask(labels, "liver", volume), before)
+
+
+def test_a_bent_scan_is_not_padded_so_that_a_cut_still_shows(tmp_path):
+    scan = phantom(0).scan
+    node = outputs.volume_node(type(scan)(np.full_like(scan.array, 100), scan.grid), "solid")
+    node.SetAndObserveTransformNodeID(bent(node).GetID())
+    world = geometry.transformed(geometry.own_volume(node), geometry.to_frame(node))
+    assert (world.array == 100).all()
+    back = geometry.carried(world.grid.corners_lps(), geometry.to_frame(node).GetInverse())
+    assert np.abs(scan.grid.to_index(back) - np.array(scan.grid.size) / 2 + 0.5).max(
+        axis=0
+    ) == pytest.approx(np.array(scan.grid.size) / 2, abs=2)
+
+
+def test_overlapping_segments_are_all_kept(tmp_path):
+    volume, labels = load_phantom(phantom(0), "scan", tmp_path)
+    both = mask(labels, "liver", volume) | mask(labels, "left kidney", volume)
+    key = labels.GetSegmentation().AddEmptySegment("", "Leber + Niere é")
+    labels.GetSegmentation().SeparateSegmentLabelmap(key)
+    slicer.util.updateSegmentBinaryLabelmapFromArray(both.astype(np.uint8), labels, key, volume)
+    labels.SetAndObserveTransformNodeID(turned_and_moved().GetID())
+    masks = read_masks(list_outlines(inputs.labels_file(labels, tmp_path)))
+    assert masks["Leber + Niere é"].array.sum() == both.sum()
+    assert masks["liver"].array.sum() == len(true_points("liver"))
+
+
+def test_a_segmentation_of_surfaces_becomes_labels(tmp_path):
+    volume = outputs.volume_node(phantom(0).scan, "scan")
+    ball = vtk.vtkSphereSource(radius=40, theta_resolution=60, phi_resolution=60)
+    ball.SetCenter(geometry.flipped(phantom(0).scan.grid.centre_lps))
+    ball.Update()
+    node = outputs.new_node("Segmentation", "surfaces")
+    node.SetSourceRepresentationToClosedSurface()
+    node.AddSegmentFromClosedSurfaceRepresentation(ball.GetOutput(), "ball")
+    found = read_masks(list_outlines(inputs.labels_file(node, tmp_path, scan=volume)))["ball"]
+    assert found.array.sum() * found.grid.voxel_ml == pytest.approx(4 / 3 * np.pi * 4**3, rel=0.05)
+    assert node.GetSegmentation().GetSourceRepresentationName() == "Closed surface"
+
+
+def test_empty_inputs_are_refused_by_name(tmp_path):
+    volume = outputs.volume_node(phantom(0).scan, "scan")
+    with pytest.raises(InputError, match="scan labels is empty"):
+        inputs.labels_file(outputs.blank_segmentation(volume, ["liver"]), tmp_path)
+    with pytest.raises(InputError, match="hollow is not a 3D scan"):
+        inputs.scan_file(outputs.new_node("ScalarVolume", "hollow"), tmp_path)
+    points = outputs.blank_points(["a", "b"], "start")
+    points.SetNthControlPointPosition(0, 1, 2, 3)
+    with pytest.raises(InputError, match=r"start first\. b"):
+        inputs.points_file(points, tmp_path)
+    assert read_landmarks(inputs.points_file(points, tmp_path, some=True)).names == ("a",)
+
+
+def test_a_result_counts_as_unsaved_and_names_no_temporary_file(tmp_path):
+    volume, labels = load_phantom(phantom(0), "scan", tmp_path)
+    assert labels.GetStorageNode() is None
+    assert labels.GetModifiedSinceRead()
+    assert dice(mask(labels, "liver", volume), phantom(0).labels.array == 1) == 1
+
+
+def test_the_frame_of_a_series_undoes_a_registration_but_not_a_tilt():
+    series = phantom(0).scan
+    volume = outputs.volume_node(series, "scan")
+    assert database.frame_of_series(volume, series) is None
+    registration = turned_and_moved()
+    volume.SetAndObserveTransformNodeID(registration.GetID())
+    assert database.frame_of_series(volume, series) is registration
+
+    # Slicer stacks a tilted series straight, and tilts it with a transform.
+    shear = np.eye(4)
+    shear[1, 2] = 0.3
+    tilt = outputs.new_node("LinearTransform", "acquisition")
+    slicer.util.updateTransformMatrixFromArray(tilt, shear)
+    volume.SetAndObserveTransformNodeID(tilt.GetID())
+    tilted = geometry.transformed(series, geometry.to_frame(volume))
+    assert database.frame_of_series(volume, tilted) is None
+    tilt.SetAndObserveTransformNodeID(registration.GetID())
+    assert database.frame_of_series(volume, tilted) is registration
+
+
+@pytest.mark.parametrize("fault", ["another patient", "moved by a voxel"])
+def test_a_volume_that_is_not_on_the_series_is_refused(fault):
+    volume = outputs.volume_node(phantom(int(fault == "another patient")).scan, "scan")
+    if fault == "moved by a voxel":
+        volume.SetOrigin(np.add(volume.GetOrigin(), (0, 0, volume.GetSpacing()[2])))
+    with pytest.raises(InputError, match="does not lie on this DICOM series"):
+        database.frame_of_series(volume, phantom(0).scan)

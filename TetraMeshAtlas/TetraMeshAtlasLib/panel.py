@@ -1,0 +1,50 @@
+"""The module's panel."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from slicer.i18n import tr as _
+
+from ctatlas.files.bone_atlas import BoneSummary
+from ctatlas.panels.panel import Panel
+from ctatlas.scene import outputs, samples
+from ctatlas.scene.cohort import Subject
+from ctatlas.scene.results import Found
+from TetraMeshAtlasLib.build_tab import BuildTab
+from TetraMeshAtlasLib.explore_tab import ExploreTab
+from TetraMeshAtlasLib.fit_tab import FitTab
+from TetraMeshAtlasLib.study_tabs import ExportTab, StatisticsTab
+
+
+class BonePanel(Panel[BoneSummary]):
+    summary_kind = BoneSummary
+
+    def build(self) -> None:
+        self.exploring = ExploreTab(self)
+        self.fitting, self.building = FitTab(self, self.exploring), BuildTab(self, self.exploring)
+        self.exporting = ExportTab(self, self.exploring)
+        self.analysing = StatisticsTab(self, self.exploring)
+        self.cohort = self.building.cohort
+
+    def describe(self, summary: BoneSummary) -> str:
+        text = _("{names}; {elements:,} elements and {modes} modes, from {count} scans.").format(
+            names=", ".join(structure.name for structure in summary.structures),
+            elements=summary.elements,
+            modes=len(summary.mode_deviations_mm),
+            count=summary.members,
+        )
+        return text + ("" if summary.has_density else " " + _("It has no density."))
+
+    def try_sample(self) -> None:
+        def done(made: tuple[Path, list[Subject], Found]) -> None:
+            atlas, subjects, found = made
+            self.use_atlas(atlas)
+            if not self.cohort.subjects:
+                self.cohort.set(subjects)
+                self.ui.structuresEdit.text = ", ".join(s.name for s in self.known.structures)
+            self.ui.scanSelector.setCurrentNode(outputs.source_of(found.node))
+            self.ui.tabs.setCurrentWidget(self.ui.fitTab)
+            self.fitting.show(found)
+
+        self.runner.start(samples.bone_sample(), done)

@@ -1,0 +1,1 @@
+"""The widgets that both Slicer modules share."""

@@ -1,0 +1,185 @@
+"""Keeps input widgets in a parameter node, so that they are saved with the scene."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any, Generic, TypeAlias, TypeVar
+from xml.etree import ElementTree
+
+import qt
+import slicer
+from slicer.i18n import translate
+
+from ctatlas.model.settings import Settings
+from ctatlas.scene.geometry import Node
+
+Widget: TypeAlias = Any
+Kind = TypeVar("Kind", bound=Settings)
+
+_SELECTOR = "qMRMLNodeComboBox"
+#: For each class of input, its property and the signal of a change.
+_INPUTS = {
+    "QCheckBox": ("checked", "toggled(bool)"),
+    "QComboBox": ("currentText", "currentIndexChanged(int)"),
+    "QDoubleSpinBox": ("value", "valueChanged(double)"),
+    "QLineEdit": ("text", "textChanged(QString)"),
+    "QSpinBox": ("value", "valueChanged(int)"),
+    "ctkPathLineEdit": ("currentPath", "currentPathChanged(QString)"),
+    "ctkSliderWidget": ("value", "valueChanged(double)"),
+    _SELECTOR: ("", "currentNodeIDChanged(QString)"),
+}
+
+
+def load_ui(path: str | Path, layout: Widget) -> Any:
+    """Add a form to a layout, and return its widgets as attributes."""
+    widget = slicer.util.loadUI(str(path))
+    layout.addWidget(widget)
+    return slicer.util.childWidgetVariables(widget)
+
+
+def path_in(widget: Widget) -> Path | None:
+    # Windows Explorer copies a path with quotes around it.
+    text = widget.currentPath.strip().strip('"')
+    return Path(text).expanduser().absolute() if text else None
+
+
+def names_in(widget: Widget) -> list[str]:
+    return [name.strip() for name in widget.text.replace(";", ",").split(",") if name.strip()]
+
+
+def _value(widget: Widget) -> Any:
+    if widget.className() == _SELECTOR:
+        return widget.currentNode()
+    return getattr(widget, _INPUTS[widget.className()][0])
+
+
+def _set_value(widget: Widget, value: Any) -> None:
+    if widget.className() == _SELECTOR:
+        widget.setCurrentNode(value)
+    else:
+        setattr(widget, _INPUTS[widget.className()][0], value)
+
+
+class Form:
+    """`changed` is called after each change by the user."""
+
+    def __init__(self, parameters: Callable[[], Node], changed: Callable[[], None]) -> None:
+        self._parameters, self._changed = parameters, changed
+        self._defaults: list[tuple[Widget, Any]] = []
+        self.restoring = False
+
+    def bind_all(self, ui: Any, path: str) -> None:
+        """Bind the inputs that a `.ui` file names, but not the widgets inside those."""
+        for entry in ElementTree.parse(path).iter("widget"):
+            if entry.attrib["class"] in _INPUTS:
+                self.bind(getattr(ui, entry.attrib["name"]))
+
+    def bind(self, widget: Widget) -> None:
+        if widget.className() == _SELECTOR:
+            widget.setMRMLScene(slicer.mrmlScene)
+        self._defaults.append((widget, None if widget.className() == _SELECTOR else _value(widget)))
+        widget.connect(_INPUTS[widget.className()][1], lambda: self._store(widget))
+
+    def offer(self, combo: Widget, choices: Iterable[str]) -> None:
+        """Fill a combo box that is bound already. The first choice is its default."""
+        self.restoring = True
+        combo.addItems(list(choices))
+        self._defaults = [(w, _value(w) if w == combo else value) for w, value in self._defaults]
+        self.restoring = False
+
+    def on_change(self, widget: Widget, slot: Callable[[], object]) -> None:
+        """Call `slot` when the user changes the widget, but not when a scene does."""
+        signal = _INPUTS[widget.className()][1]
+        widget.connect(signal, lambda: None if self._scene_is_changing() else slot())
+
+    def restore(self) -> None:
+        node, self.restoring = self._parameters(), True
+        try:
+            for widget, default in self._defaults:
+                if widget.className() == _SELECTOR:
+                    widget.setCurrentNode(node.GetNodeReference(widget.objectName))
+                else:
+                    saved = node.GetParameter(widget.objectName)
+                    _set_value(widget, json.loads(saved) if saved else default)
+        finally:
+            self.restoring = False
+
+    def release(self) -> None:
+        for widget, _ in self._defaults:
+            if widget.className() == _SELECTOR:
+                self.restoring = True
+                widget.setMRMLScene(None)
+
+    def _scene_is_changing(self) -> bool:
+        scene = slicer.mrmlScene
+        return bool(self.restoring or scene.IsClosing() or scene.IsImporting())
+
+    def _store(self, widget: Widget) -> None:
+        if self._scene_is_changing():
+            return
+        value = _value(widget)
+        if widget.className() == _SELECTOR:
+            self._parameters().SetNodeReferenceID(widget.objectName, value and value.GetID())
+        else:
+            self._parameters().SetParameter(widget.objectName, json.dumps(value))
+        self._changed()
+
+
+def _widget_for(setting: Field[Any]) -> Widget:
+    default, about = setting.default, setting.metadata
+    if isinstance(default, bool):
+        return qt.QCheckBox()
+    if "choices" in about:
+        widget = qt.QComboBox()
+        widget.addItems(list(about["choices"]))
+        return widget
+    if isinstance(default, int):
+        widget = qt.QSpinBox()
+        widget.setRange(*map(int, about["range"]))
+    else:
+        widget = qt.QDoubleSpinBox()
+        given = (f"{value:f}".rstrip("0").partition(".")[2] for value in (default, *about["range"]))
+        widget.decimals = max(2, *map(len, given))
+        widget.singleStep = 0.01 if about["range"][1] <= 1 else 0.1
+        widget.setRange(*about["range"])
+    return widget
+
+
+def _label(name: str) -> str:
+    *words, last = name.split("_")
+    unit = {"mm": "mm", "hu": "HU", "mpa": "MPa"}.get(last) if words else None
+    text = f"{' '.join(words)} ({unit})" if unit else " ".join([*words, last])
+    return (text[0].upper() + text[1:]).replace("Icm", "ICM") + ":"
+
+
+class SettingsForm(Generic[Kind]):
+    """A row of a form layout for each field of a settings class, but those in `without`."""
+
+    def __init__(
+        self, kind: type[Kind], layout: Widget, form: Form, without: Collection[str] = ()
+    ) -> None:
+        self._kind, self._form = kind, form
+        self.widgets: dict[str, Widget] = {}
+        self.add(layout, [field.name for field in fields(kind) if field.name not in without])
+
+    def add(self, layout: Widget, names: Collection[str]) -> None:
+        """Show more of the fields, in another place."""
+        for setting in fields(self._kind):
+            if setting.name in names:
+                widget = self.widgets[setting.name] = _widget_for(setting)
+                about = translate("CTAtlas.settings", setting.metadata["about"])
+                widget.objectName = f"{self._kind.__name__}_{setting.name}"
+                widget.toolTip = f"{about[0].upper()}{about[1:]}."
+                _set_value(widget, setting.default)
+                layout.addRow(translate("CTAtlas.settings", _label(setting.name)), widget)
+                self._form.bind(widget)
+
+    def value(self, **others: Any) -> Kind:
+        return self._kind(**{name: _value(w) for name, w in self.widgets.items()} | others)
+
+    def show(self, settings: Kind) -> None:
+        for name, widget in self.widgets.items():
+            _set_value(widget, getattr(settings, name))

@@ -1,0 +1,248 @@
+"""What the two panels have in common: an atlas, a job, and buttons that say what they lack."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import qt
+import slicer
+from slicer.i18n import tr as _
+
+from ctatlas.model.errors import InputError
+from ctatlas.panels import grids
+from ctatlas.panels.form import Form, Widget, load_ui, path_in
+from ctatlas.panels.guide import Guide
+from ctatlas.panels.runner import AMBER, RED, Runner
+from ctatlas.scene import outputs, results, views
+from ctatlas.scene.general import summary_of
+from ctatlas.scene.geometry import Node
+from ctatlas.scene.scratch import remove_stale
+
+Summary = TypeVar("Summary")
+#: Returns what is missing, or nothing.
+Need = Callable[[], str]
+
+
+def chosen(selector: Widget, message: str) -> Need:
+    return lambda: "" if selector.currentNode() else message
+
+
+def filled(path_edit: Widget, message: str) -> Need:
+    return lambda: "" if path_in(path_edit) else message
+
+
+class Panel(Generic[Summary]):
+    """A module's form, on its logic's parameter node."""
+
+    #: What `describe_atlas` returns for this module's atlases.
+    summary_kind: ClassVar[type]
+
+    def __init__(self, form_file: str, layout: Widget, logic: Any) -> None:
+        self.logic, self.ui = logic, load_ui(form_file, layout)
+        self.form = Form(logic.getParameterNode, self.refresh)
+        self.runner = Runner(self.ui.runnerSlot.layout(), self.ui.logText, self.refresh)
+        #: Called after any change; after the scene was closed or loaded; on entering the module.
+        self.on_refresh: list[Callable[[], None]] = []
+        self.on_restore: list[Callable[[], None]] = []
+        self.on_enter: list[Callable[[], None]] = []
+        self.on_cleanup: list[Callable[[], None]] = []
+        self._buttons: list[tuple[Widget, str, tuple[Need, ...]]] = []
+        self._described: tuple[object, Summary | None] = (self, None)
+        self._guide = Guide(self.runner.say)
+        self._recent = f"CTAtlas/{logic.moduleName}/atlas"
+        self.form.bind_all(self.ui, form_file)
+        self.action(self.ui.sampleButton, self.try_sample)
+        self.build()
+        self._later = qt.QTimer()
+        self._later.setSingleShot(True)
+        self._later.connect("timeout()", self.refresh)
+        self.on_cleanup.append(self._later.stop)
+        scene = slicer.mrmlScene
+        self._observers = [
+            scene.AddObserver(scene.StartCloseEvent, lambda *_: self.runner.cancel()),
+            scene.AddObserver(scene.EndCloseEvent, lambda *_: self.restore()),
+            scene.AddObserver(scene.EndImportEvent, lambda *_: self.restore()),
+            scene.AddObserver(scene.NodeRemovedEvent, lambda *_: self._later.start(0)),
+        ]
+        remove_stale()
+        self.restore()
+
+    def build(self) -> None:
+        """Connect the module's own widgets."""
+        raise NotImplementedError
+
+    def describe(self, summary: Summary) -> str:
+        raise NotImplementedError
+
+    def try_sample(self) -> None:
+        raise NotImplementedError
+
+    def enter(self) -> None:
+        if not self.ui.scanSelector.currentNode():
+            self.ui.scanSelector.setCurrentNode(views.current_volume())
+        for enter in self.on_enter:
+            enter()
+        self.refresh()
+
+    def cleanup(self) -> None:
+        self.runner.cancel()
+        self._guide.stop()
+        self.form.release()
+        for cleanup in self.on_cleanup:
+            cleanup()
+        for tag in self._observers:
+            slicer.mrmlScene.RemoveObserver(tag)
+
+    def restore(self) -> None:
+        self.form.restore()
+        if not self.ui.atlasPath.currentPath:
+            self.ui.atlasPath.currentPath = qt.QSettings().value(self._recent) or ""
+        for restore in self.on_restore:
+            restore()
+        self.refresh()
+
+    def action(self, button: Widget, handler: Callable[[], object], *needs: Need) -> None:
+        """The button works when no job runs and nothing is missing."""
+
+        def clicked() -> None:
+            self.runner.say("")
+            with self.runner.showing_errors():
+                handler()
+            self.refresh()
+
+        button.connect("clicked()", clicked)
+        self._buttons.append((button, button.toolTip, needs))
+
+    def refresh(self) -> None:
+        self._describe_atlas()
+        for refresh in self.on_refresh:
+            refresh()
+        for button, about, needs in self._buttons:
+            missing = next((lacking for need in needs if (lacking := need())), "")
+            if hint := getattr(self.ui, button.objectName.replace("Button", "Hint"), None):
+                hint.text, hint.visible = missing, bool(missing)
+            if self.runner.busy:
+                missing = _("Wait for the job that is running, or cancel it.")
+            button.enabled, button.toolTip = not missing, missing or about
+
+    @property
+    def summary(self) -> Summary | None:
+        return self._described[1]
+
+    @property
+    def known(self) -> Summary:
+        """The summary, where `has_atlas` is a condition."""
+        if self.summary is None:
+            raise InputError(self.ui.atlasLabel.text)
+        return self.summary
+
+    @property
+    def atlas(self) -> Path:
+        return path_in(self.ui.atlasPath) or Path()
+
+    @property
+    def atlas_version(self) -> object:
+        """Changes when another atlas is chosen, or its file is written."""
+        return self._described[0]
+
+    def has_atlas(self) -> str:
+        return "" if self.summary else _("Choose an atlas, or build one.")
+
+    def use_atlas(self, path: Path) -> None:
+        self.ui.atlasPath.currentPath = str(path)
+        self.refresh()
+
+    def _describe_atlas(self) -> None:
+        path = path_in(self.ui.atlasPath)
+        version = (path, path.stat().st_mtime_ns) if path and path.is_file() else path
+        if version == self._described[0]:
+            return
+        summary: Any = None
+        text, colour = _("No atlas yet. Try the sample data, or build one from your scans."), ""
+        try:
+            if path:
+                summary = summary_of(path, self.summary_kind)
+                text = self.describe(summary)
+        except InputError as error:
+            text, colour = str(error), RED
+        self._described = (version, summary)
+        if summary and summary.simulated:
+            text += " " + _("It is made of simulated phantoms, and refuses real scans.")
+        self.ui.atlasLabel.text = text
+        self.ui.sampleButton.visible = summary is None or summary.simulated
+        self.ui.atlasLabel.styleSheet = f"color: {colour}" if colour else ""
+        if summary:
+            qt.QSettings().setValue(self._recent, str(path))
+            # The list passes through its other entries as it is reordered.
+            self.ui.atlasPath.blockSignals(True)
+            self.ui.atlasPath.addCurrentPathToHistory()
+            self.ui.atlasPath.blockSignals(False)
+
+    def ask_file(self, caption: str, name: str, ending: str) -> Path | None:
+        """A file to write, with the ending. The user has agreed if it replaces one."""
+        start, window = name.removesuffix(ending) + ending, slicer.util.mainWindow()
+        answer = qt.QFileDialog.getSaveFileName(window, caption, start, f"*{ending}")
+        if not answer:
+            return None
+        path = Path(answer.removesuffix(ending) + ending)
+        # The dialog has asked only about the name as it was typed.
+        if path.exists() and path != Path(answer):
+            question = _("Replace {path}?").format(path=path)
+            return path if slicer.util.confirmOkCancelDisplay(question) else None
+        return path
+
+    def ask_folder(self, caption: str) -> Path | None:
+        answer = qt.QFileDialog.getExistingDirectory(slicer.util.mainWindow(), caption)
+        return Path(answer) if answer else None
+
+    def ask_results_folder(self) -> Path | None:
+        """A folder to write in. Earlier results there may have been corrected since."""
+        folder = self.ask_folder(_("Folder for the results"))
+        if folder and folder.is_dir() and any(folder.iterdir()):
+            question = _("{folder} is not empty. Results of the same names will be replaced.")
+            if not slicer.util.confirmOkCancelDisplay(question.format(folder=folder)):
+                return None
+        return folder
+
+    def show_study(self, study: results.Study) -> None:
+        """The first chart or table goes into the layout. The others are in that view's menu."""
+        if study.charts:
+            views.show_chart(study.charts[0])
+        elif study.tables:
+            views.show_table(study.tables[0])
+        text = _("Done: {path}").format(path=study.path)
+        if study.failures:
+            text += "\n" + study.failures
+        self.runner.say(text, AMBER if study.failures else "", study.report)
+
+    def show_built(self, study: results.Study) -> None:
+        self.use_atlas(study.path)
+        self.show_study(study)
+
+    def show_verdicts_of(self, selector: Widget, grid: Widget) -> None:
+        """Keep a grid filled with the verdicts on the chosen result."""
+        shown: list[object] = [None]
+
+        def fill() -> None:
+            rows = results.verdicts(selector.currentNode())
+            if rows != shown[0]:
+                shown[0], grid.visible = rows, bool(rows)
+                grids.fill_verdicts(grid, rows)
+
+        self.on_refresh.append(fill)
+
+    def paint(self, selector: Widget, scan: Widget, names: Sequence[str], title: str) -> None:
+        """Open the selector's segmentation in the Segment Editor, or a new one with these names."""
+        if not selector.currentNode():
+            selector.setCurrentNode(outputs.blank_segmentation(scan.currentNode(), names, title))
+        views.open_editor(selector.currentNode(), scan.currentNode())
+
+    def place(self, selector: Widget, volume: Node, names: Sequence[str]) -> None:
+        """Go on placing the selector's points, or start a new list if it has none left to place."""
+        points = selector.currentNode()
+        if not points or (names and views.next_to_place(points) is None):
+            points = outputs.blank_points(names, f"{volume.GetName()} points")
+            selector.setCurrentNode(outputs.belongs_to(points, volume))
+        self._guide.start(points, volume)

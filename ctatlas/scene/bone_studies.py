@@ -1,0 +1,198 @@
+"""What is made from a bone atlas: validation, instances, solver models and statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ctatlas.files.bone_atlas import BoneSummary, load_bone_atlas
+from ctatlas.files.images import read_image
+from ctatlas.model.bone_settings import ExportSettings, SampleSettings, StatsSettings
+from ctatlas.scene import cohort, geometry, inputs, outputs, results, tables
+from ctatlas.scene.general import File, summary_of, whole
+from ctatlas.scene.geometry import Node
+from ctatlas.scene.jobs import Steps, command
+from ctatlas.scene.results import Found, Study
+from ctatlas.scene.scratch import scratch
+from ctatlas.scene.shell import DENSITY, Shell
+
+SAMPLE_DEFAULTS, EXPORT_DEFAULTS = SampleSettings(), ExportSettings()
+STATS_DEFAULTS = StatsSettings()
+
+#: The table, the title, the column to plot, the one that tells curves apart, and the axis.
+_PLOTS = (
+    ("residuals", "Held-out subjects", "vertex_mm", "iteration", "Error (mm)"),
+    ("population", "Population size", "vertex_mm", "members", "Error (mm)"),
+    ("modes", "Compactness", "compactness", "", "Share of the variance"),
+    ("modes", "Specificity", "specificity_mm", "", "Distance (mm)"),
+    ("density", "Held-out density", "density_hu", "kind", "Error (HU)"),
+)
+
+
+class Modes:
+    """An atlas's mean mesh as a model node, `shell.node`, which follows the modes' weights."""
+
+    def __init__(self, atlas: File) -> None:
+        self.atlas = load_bone_atlas(atlas)
+        mesh, density = self.atlas.mesh, self.atlas.density
+        arrays = {"bone": mesh.bones} | ({} if density is None else {DENSITY: density.mean(axis=1)})
+        points = geometry.flipped(mesh.points_lps)
+        self.shell = Shell(f"{Path(atlas).stem} modes", points, mesh.elements, arrays, {})
+
+    def set(self, weights: Sequence[float], kind: str = "shape") -> None:
+        """In standard deviations, along the first modes of "shape", "density" or "joint"."""
+        instance = self.atlas.instance(np.array(weights, float), kind)
+        self.shell.move(geometry.flipped(instance.points_lps), instance.mean_hu)
+
+
+def convergence(atlas: File) -> tuple[Node, ...]:
+    """A chart of how far each iteration of the build moved the atlas, if there was any."""
+    changes = summary_of(atlas, BoneSummary).changes
+    steps = range(1, len(changes) + 1)
+    data = {
+        "Mean shape": (steps, [change.mean_mm for change in changes]),
+        "First three modes": (steps, [change.modes_mm for change in changes]),
+    }
+    return (tables.chart_node("Convergence", "Iteration", "Change (mm)", data),) if changes else ()
+
+
+def validate(atlas: File, out: File, *, labels: File | None = None) -> Steps[Study]:
+    """Write the validation report into the folder `out`, and load its tables and plots.
+
+    `labels` is a folder of independent labels, named like their scans.
+    """
+    yield command(
+        "bones", "validate", whole(atlas), output=results.folder(out), labels=whole(labels)
+    )
+    names = ("residuals", "population", "convergence", "modes", "density", "labels")
+    rows, nodes = results.tables_in(Path(out), names)
+    if residuals := rows.get("residuals"):
+        rows["residuals"] = [row for row in residuals if row["truth"] == residuals[-1]["truth"]]
+    charts = [
+        tables.chart_node(
+            title, "Modes", axis, tables.curves(rows[name], "modes", y, by, by and by + " {}")
+        )
+        for name, title, y, by, axis in _PLOTS
+        if name in rows
+    ]
+    return Study(Path(out), nodes, (*charts, *convergence(atlas)))
+
+
+def instance(
+    atlas: File,
+    weights: Sequence[float],
+    settings: SampleSettings = SAMPLE_DEFAULTS,
+    *,
+    ct: bool = False,
+) -> Steps[Found]:
+    """A valid tetrahedral model at the weights. With `ct`, `more["ct"]` is its synthetic CT."""
+    name = f"{Path(atlas).stem} instance"
+    with scratch() as folder:
+        yield command(
+            "bones",
+            "sample",
+            whole(atlas),
+            output=folder / "instance.vtu",
+            # argparse would take -1e-05 for an option.
+            weights=[f"{weight:.6f}" for weight in weights],
+            settings=replace(settings, count=0),
+            ct=ct,
+        )
+        node, more = outputs.model_node(folder / "instance.vtu", name), {}
+        if ct:
+            scan = read_image(folder / "instance.nii.gz")
+            more["ct"] = outputs.volume_node(scan, f"{name} synthetic CT", outputs.BONE)
+            more["ct"].SetAttribute(cohort.DERIVED, "synthetic")
+            outputs.belongs_to(node, more["ct"])
+        return Found(node, more=more)
+
+
+def population(
+    atlas: File, out: File, settings: SampleSettings, *, ct: bool = False
+) -> Steps[Study]:
+    """Write `settings.count` random instances into the folder `out`."""
+    yield command(
+        "bones", "sample", whole(atlas), output=results.folder(out), settings=settings, ct=ct
+    )
+    return Study(Path(out), results.tables_in(Path(out), ["population"])[1])
+
+
+def export(
+    mesh: Node,
+    out: File,
+    settings: ExportSettings = EXPORT_DEFAULTS,
+    *,
+    calibration: tuple[float, float] | None = None,
+    volume: Node = None,
+    modulus_mpa: float | None = None,
+    patches: Node = None,
+    marked_on: Node = None,
+) -> Steps[Study]:
+    """Write a solver's model of a model node or a mesh file, or of a folder of them into a folder.
+
+    `calibration` is the slope and intercept from HU to mg/cm3. A mesh without density takes it from
+    `volume`, or gets `modulus_mpa` throughout. `patches` is a segmentation painted over the mesh,
+    or over the model `marked_on`.
+    """
+    with scratch() as folder:
+        many = cohort.is_file(mesh) and Path(mesh).is_dir()
+        finished = yield command(
+            "bones",
+            "export",
+            whole(mesh) if cohort.is_file(mesh) else inputs.mesh_file(mesh, folder / "mesh"),
+            output=results.folder(out) if many else whole(out),
+            settings=settings,
+            calibration=calibration and [f"{number:.9f}" for number in calibration],
+            scan=volume and inputs.scan_file(volume, folder / "scan"),
+            modulus=modulus_mpa,
+            patches=patches and inputs.labels_file(patches, folder / "patches"),
+            marked_on=marked_on and inputs.mesh_file(marked_on, folder / "marked"),
+        )
+    return Study(Path(out), failures=finished.failures)
+
+
+def statistics(
+    atlas: File,
+    out: File,
+    settings: StatsSettings = STATS_DEFAULTS,
+    *,
+    meshes: Sequence[File] = (),
+    table: File | None = None,
+    test: Sequence[str] = (),
+    adjust: Sequence[str] = (),
+    subjects: Sequence[str] = (),
+) -> Steps[Study]:
+    """Mode scores, distances from the population, and a map for each tested column of `table`.
+
+    It studies the atlas's own subjects, or else `meshes`. `subjects` get a map of their own.
+    """
+    before = {path: path.stat().st_mtime for path in Path(out).glob("*.deviation.vtu")}
+    finished = yield command(
+        "bones",
+        "stats",
+        whole(atlas),
+        *map(whole, meshes),
+        output=results.folder(out),
+        settings=settings,
+        table=whole(table),
+        test=test,
+        adjust=adjust,
+        subject=subjects,
+    )
+    rows, nodes = results.tables_in(Path(out), ("tests", "distances", "scores"))
+    maps = dict.fromkeys(row["map"] for row in rows.get("tests", ()) if row["map"])
+    # The folder may hold the maps of an earlier study.
+    own = (
+        p for p in sorted(Path(out).glob("*.deviation.vtu")) if before.get(p) != p.stat().st_mtime
+    )
+    maps |= dict.fromkeys(path.name for path in own)
+    models = tuple(outputs.model_node(Path(out) / name, Path(name).stem) for name in maps)
+    scores, charts = rows["scores"], []
+    if "shape_2" in scores[0]:
+        by = next((c for c in test if len({row.get(c) for row in scores}) == 2), "")
+        data = tables.curves(scores, "shape_1", "shape_2", by, by and by + " {}")
+        charts = [tables.chart_node("Mode scores", "Mode 1 (SD)", "Mode 2 (SD)", data, lines=False)]
+    return Study(Path(out), nodes, tuple(charts), models, finished.failures)

@@ -1,0 +1,205 @@
+"""Cohorts whose subjects may be files or nodes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import slicer
+
+from ctatlas.files.checks import check_subject
+from ctatlas.files.images import stem
+from ctatlas.files.listing import Entry, list_cohort
+from ctatlas.files.scans import as_ct, find_scans
+from ctatlas.files.tables import write_table
+from ctatlas.model.cohort import distinct_names
+from ctatlas.model.errors import InputError
+from ctatlas.model.grid import Grid
+from ctatlas.model.volume import Volume
+from ctatlas.scene import database, geometry, inputs, outputs, tables
+from ctatlas.scene.geometry import Node
+from ctatlas.scene.jobs import Steps, command
+from ctatlas.scene.scratch import scratch
+
+#: Marks the volumes that we make, which are nobody's scan.
+DERIVED = "CTAtlas.derived"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`scan` is a volume node or a path, and `labels` a segmentation node, a path or None."""
+
+    name: str
+    scan: Node
+    labels: Node = None
+    #: A `dataset.json` that names the values of a label map.
+    names: Path | None = None
+    #: For bones: take those of the other side.
+    mirrored: bool = False
+    #: Why its cohort's file could not be followed.
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a check of one subject showed."""
+
+    structures: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+Cohort = Iterable[Subject | str | Path]
+
+
+def is_file(source: object) -> bool:
+    return isinstance(source, str | Path)
+
+
+def from_path(path: str | Path) -> list[Subject]:
+    """The subjects of a cohort folder or table, or else the scans in a folder."""
+    try:
+        entries = list_cohort(Path(path))
+    except InputError:
+        if not Path(path).is_dir() or (Path(path) / "imagesTr").exists():
+            raise
+        return [Subject(stem(scan), scan) for scan in find_scans([path])]
+    return [Subject(e.name, e.scan, e.labels, e.names, problem=e.problem) for e in entries]
+
+
+def from_scene() -> list[Subject]:
+    """Every scan in the scene, with the newest segmentation that was drawn on it."""
+    drawn = {
+        outputs.source_of(node): node
+        for node in slicer.util.getNodesByClass("vtkMRMLSegmentationNode")
+    }
+    return [
+        Subject(node.GetName(), node, drawn.get(node))
+        for node in slicer.util.getNodesByClass("vtkMRMLScalarVolumeNode")
+        if node.GetClassName() == "vtkMRMLScalarVolumeNode" and not node.GetAttribute(DERIVED)
+    ]
+
+
+def is_scan_of(subject: Subject, volume: Node) -> bool:
+    """Whether the subject's scan is the volume node, or the file or series it was loaded from."""
+    if not is_file(subject.scan):
+        return subject.scan is volume
+    storage, scan = volume.GetStorageNode(), Path(subject.scan).resolve()
+    files = [storage and storage.GetFileName(), *database.source_files(volume)]
+    return any(scan in (path := Path(file).resolve(), path.parent) for file in files if file)
+
+
+def subjects_of(cohort: Cohort) -> list[Subject]:
+    listed = [s for one in cohort for s in ([one] if isinstance(one, Subject) else from_path(one))]
+    names = distinct_names([subject.name for subject in listed])
+    return [replace(subject, name=name) for subject, name in zip(listed, names, strict=True)]
+
+
+def _check_scan_node(node: Node) -> None:
+    inputs.check_scan(node)
+    scan = geometry.own_volume(node)
+    # A copy, because the check may convert its voxels in place, and small enough to be quick.
+    step = max(1, scan.grid.size[0] // 128)
+    matrix = scan.grid.index_to_lps @ np.diag([step, step, 1, 1])
+    array = np.array(scan.array[:, ::step, ::step])
+    as_ct(Volume(array, Grid(array.shape[::-1], matrix)), node.GetName())
+
+
+def check(subject: Subject, *, labelled: bool, aliases: Path | None = None) -> Finding:
+    """A quick look at the headers of files, and at nodes."""
+    scan, labels = subject.scan, subject.labels
+    if subject.problem or not (is_file(scan) or inputs.in_scene(scan)):
+        return Finding(problems=(subject.problem or "Its scan was deleted from the scene.",))
+    found = Finding()
+    try:
+        if is_file(scan):
+            entry = Entry(subject.name, scan, labels if is_file(labels) else None, subject.names)
+            checked = check_subject(entry, aliases)
+            found = Finding(checked.structures, checked.problems, checked.notes)
+        else:
+            _check_scan_node(scan)
+    except InputError as error:
+        return Finding(problems=(str(error),))
+    if not is_file(labels) and inputs.in_scene(labels):
+        drawn = {s.GetName(): inputs.is_drawn(s) for s in outputs.segments(labels)}
+        empty = ", ".join(name for name, filled in drawn.items() if not filled)
+        names = tuple(name for name, filled in drawn.items() if filled)
+        found = replace(found, structures=names, notes=(f"Not drawn: {empty}.",) * bool(empty))
+    if labelled and not (found.structures or found.problems or is_file(labels)):
+        return Finding(problems=("It has no labels yet.",))
+    return found
+
+
+def as_files(cohort: Cohort, folder: Path) -> Steps[list[Subject]]:
+    """The same subjects, with their nodes copied into the folder."""
+    copied = []
+    for n, subject in enumerate(subjects_of(cohort)):
+        if subject.problem:
+            raise InputError(subject.problem)
+        scan, labels = subject.scan, subject.labels
+        if labels is not None and not is_file(labels):
+            on = None if is_file(scan) else scan
+            labels = inputs.labels_file(labels, folder / str(n), subject.name, scan=on)
+        if not is_file(scan):
+            scan = inputs.scan_file(scan, folder / str(n), subject.name)
+            yield f"Copying {subject.name}"
+        scan, labels, names = (p and Path(p).absolute() for p in (scan, labels, subject.names))
+        copied.append(replace(subject, scan=scan, labels=labels, names=names))
+    return copied
+
+
+def write_cohort(subjects: Sequence[Subject], folder: Path) -> Path:
+    """A table of subjects that are files."""
+    rows = [(s.name, s.scan, s.labels or "", s.names or "") for s in subjects]
+    write_table(folder / "cohort.csv", ("subject", "scan", "labels", "names"), rows)
+    return folder / "cohort.csv"
+
+
+def cohort_file(cohort: Cohort, folder: Path) -> Steps[Path]:
+    return write_cohort((yield from as_files(cohort, folder)), folder)
+
+
+def check_cohort(cohort: Cohort, aliases: str | Path | None = None) -> Steps[list[Finding]]:
+    """Read every subject whole, and return each one's structures, problems and notes."""
+    with scratch() as folder:
+        table = yield from cohort_file(cohort, folder)
+        yield command("check", table, output=folder / "problems.csv", aliases=aliases)
+        return [
+            Finding(
+                tuple(filter(None, row["structures"].split(", "))),
+                (row["problems"],) * bool(row["problems"]),
+                (row["notes"],) * bool(row["notes"]),
+            )
+            for row in tables.read_rows(folder / "problems.csv")
+        ]
+
+
+def store(subjects: Sequence[Subject], parameters: Node) -> None:
+    """Nodes are kept as references, whose IDs Slicer corrects when it imports a scene."""
+    rows = []
+    with slicer.util.NodeModify(parameters):
+        for n in range(len(json.loads(parameters.GetParameter("cohort") or "[]"))):
+            for part in ("scan", "labels"):
+                parameters.RemoveNodeReferenceIDs(f"cohort{n}{part}")
+        for n, subject in enumerate(subjects):
+            row = {k: str(v) if isinstance(v, Path) else v for k, v in vars(subject).items()}
+            for part in ("scan", "labels"):
+                if not is_file(row[part]):
+                    node: Node = row.pop(part)
+                    if inputs.in_scene(node):
+                        parameters.SetNodeReferenceID(f"cohort{n}{part}", node.GetID())
+            rows.append(row)
+        parameters.SetParameter("cohort", json.dumps(rows))
+
+
+def stored(parameters: Node) -> list[Subject]:
+    subjects = []
+    for n, row in enumerate(json.loads(parameters.GetParameter("cohort") or "[]")):
+        for part in ("scan", "labels", "names"):
+            path = row.get(part)
+            row[part] = Path(path) if path else parameters.GetNodeReference(f"cohort{n}{part}")
+        subjects.append(Subject(**row))
+    return subjects

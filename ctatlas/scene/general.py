@@ -1,0 +1,138 @@
+"""Operations for both kinds of atlas: loading, sample data, export to DICOM and registration."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from ctatlas.files.atlases import describe_atlas
+from ctatlas.files.images import stem
+from ctatlas.files.landmarks import read_landmarks
+from ctatlas.files.scans import read_scan
+from ctatlas.model.errors import InputError
+from ctatlas.scene import cohort, database, inputs, outputs
+from ctatlas.scene.cohort import Subject
+from ctatlas.scene.geometry import Node
+from ctatlas.scene.jobs import Steps, command
+from ctatlas.scene.results import Found
+from ctatlas.scene.scratch import scratch
+
+File = str | Path
+Summary = TypeVar("Summary")
+
+
+def whole(path: File | None) -> Path | None:
+    """A path that no command can take for an option."""
+    return Path(path).absolute() if path else None
+
+
+def summary_of(atlas: File, kind: type[Summary]) -> Summary:
+    summary = describe_atlas(atlas)
+    if not isinstance(summary, kind):
+        raise InputError(f"{atlas} is an atlas for CTAtlas's other module. Open it there.")
+    return summary
+
+
+def load_scan(path: File) -> Node:
+    """Load a file or a DICOM folder exactly as the command reads it, as a volume node."""
+    return outputs.volume_node(read_scan(path), stem(Path(path)))
+
+
+def load_subjects(subjects: Sequence[Subject]) -> Steps[list[Subject]]:
+    """Bring subjects into the scene, with their labels under their structures' names."""
+    with scratch() as folder:
+        converted = {}
+        for n, subject in enumerate(subjects):
+            if cohort.is_file(subject.labels):
+                converted[n] = folder / f"{n}.seg.nrrd"
+                yield command(
+                    "convert",
+                    subject.labels,
+                    scan=subject.scan if cohort.is_file(subject.scan) else None,
+                    names=subject.names,
+                    output=converted[n],
+                )
+        scans = {n: read_scan(s.scan) for n, s in enumerate(subjects) if cohort.is_file(s.scan)}
+        loaded = []
+        for n, subject in enumerate(subjects):
+            scan = outputs.volume_node(scans.pop(n), subject.name) if n in scans else subject.scan
+            labels = subject.labels
+            if n in converted:
+                labels = outputs.segmentation_node(converted[n], f"{subject.name} labels")
+                outputs.belongs_to(labels, scan)
+            loaded.append(Subject(subject.name, scan, labels, mirrored=subject.mirrored))
+        return loaded
+
+
+def export_segmentation(
+    segmentation: Node,
+    volume: Node,
+    out: File,
+    *,
+    series: File | None = None,
+    structures: Sequence[str] = (),
+    local_names: bool = False,
+    aliases: File | None = None,
+) -> Steps[Path]:
+    """Write any segmentation of the volume as RTSTRUCT (`.dcm`), SEG (`.seg.dcm`) or an image.
+
+    DICOM refers to the series that the volume was loaded from, or else to `series`, a folder or one
+    slice. It is refused if the volume does not lie on that series.
+    """
+    with scratch() as folder:
+        scan, frame = whole(series), None
+        if str(out).lower().endswith(".dcm"):
+            scan = scan or database.source_series(volume)
+            if scan is None:
+                raise InputError(
+                    f"{volume.GetName()} was not loaded from Slicer's DICOM database. Choose the "
+                    "folder of its DICOM series."
+                )
+            frame = database.frame_of_series(volume, read_scan(scan))
+        else:
+            scan = inputs.scan_file(volume, folder)
+        labels = inputs.labels_file(segmentation, folder, scan=volume, frame=frame)
+        yield command(
+            "convert",
+            labels,
+            scan=scan,
+            output=whole(out),
+            structures=structures,
+            local_names=local_names,
+            aliases=whole(aliases),
+        )
+    return Path(out)
+
+
+def register(
+    fixed: Node,
+    moving: Node,
+    method: str = "dense",
+    *,
+    labels: Node = None,
+    fixed_points: Node = None,
+    moving_points: Node = None,
+) -> Steps[Found]:
+    """Register two volumes. Put `moving` under the result's transform to see it on `fixed`.
+
+    `labels` of the fixed volume and the two point lists steer the method "tps", whose optimised
+    points come back too.
+    """
+    name = f"{moving.GetName()} to {fixed.GetName()}"
+    with scratch() as folder:
+        points_out = folder / "points.mrk.json" if method == "tps" else None
+        yield command(
+            "register",
+            inputs.scan_file(fixed, folder / "fixed"),
+            inputs.scan_file(moving, folder / "moving"),
+            output=folder / "transform.h5",
+            method=method,
+            labels=labels and inputs.labels_file(labels, folder / "labels", scan=fixed),
+            fixed_points=fixed_points and inputs.points_file(fixed_points, folder / "fixed"),
+            moving_points=moving_points and inputs.points_file(moving_points, folder / "moving"),
+            points_out=points_out,
+        )
+        transform = outputs.transform_node(folder / "transform.h5", name)
+        points = points_out and outputs.points_node(read_landmarks(points_out), f"{name} points")
+        return Found(transform, points=points, transform=transform)

@@ -1,0 +1,234 @@
+"""What can be done with an organ atlas, on nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ctatlas.files.atlases import subjects_table
+from ctatlas.files.images import read_image, stem
+from ctatlas.files.landmarks import read_landmarks
+from ctatlas.files.organ_atlas import OrganSummary
+from ctatlas.model.settings import DEFAULTS, PARK_2003, OrganSettings
+from ctatlas.scene import cohort, inputs, outputs, probabilities, results, tables
+from ctatlas.scene.cohort import Cohort
+from ctatlas.scene.general import File, summary_of, whole
+from ctatlas.scene.geometry import Node
+from ctatlas.scene.jobs import Steps, command
+from ctatlas.scene.results import Found, Study
+from ctatlas.scene.scratch import scratch
+
+
+def segment(
+    atlas: File,
+    volume: Node,
+    *,
+    points: Node = None,
+    keep_points: bool = False,
+    keep_transform: bool = False,
+    keep_probabilities: bool = False,
+) -> Steps[Found]:
+    """Segment a volume node into a new segmentation node, with a table of volumes and verdicts.
+
+    `points` are the atlas's four starting points in this scan, or all its control points. The
+    transform shows the atlas on the scan. All results are in world space.
+    """
+    name = volume.GetName()
+    with scratch() as folder:
+        points_out = folder / "optimised.mrk.json" if keep_points else None
+        transform_out = folder / "transform.h5" if keep_transform else None
+        yield command(
+            "organs",
+            "segment",
+            whole(atlas),
+            inputs.scan_file(volume, folder / "in"),
+            output=folder / "result.seg.nrrd",
+            points=points and inputs.points_file(points, folder / "in"),
+            points_out=points_out,
+            transform_out=transform_out,
+            probabilities=keep_probabilities,
+        )
+        maps = {
+            stem(path): probabilities.percent_node(read_image(path), f"{name} {stem(path)} %")
+            for path in sorted(folder.glob("result.probabilities/*"))
+        }
+        transform = transform_out and outputs.transform_node(transform_out, f"Atlas to {name}")
+        return replace(
+            results.load_result(folder / "result.seg.nrrd", name, volume),
+            points=points_out and outputs.points_node(read_landmarks(points_out), f"{name} points"),
+            transform=transform and outputs.belongs_to(transform, volume),
+            more=maps,
+        )
+
+
+def segment_files(
+    atlas: File,
+    scans: Sequence[File],
+    out: File,
+    *,
+    ending: str = "seg.nrrd",
+    points: File | None = None,
+    keep_points: bool = False,
+    keep_transform: bool = False,
+    keep_probabilities: bool = False,
+    local_names: bool = False,
+    aliases: File | None = None,
+) -> Steps[Study]:
+    """Segment files and folders into the folder `out`. A bad scan does not stop the others.
+
+    `points` is a folder of markups files that are named like the scans.
+    """
+    finished = yield command(
+        "organs",
+        "segment",
+        whole(atlas),
+        *map(whole, scans),
+        output=results.folder(out),
+        format=ending,
+        points=whole(points),
+        points_out="points.mrk.json" if keep_points else None,
+        transform_out="transform.h5" if keep_transform else None,
+        probabilities=keep_probabilities,
+        local_names=local_names,
+        aliases=whole(aliases),
+    )
+    return results.batch_in(Path(out), finished.failures)
+
+
+def build(
+    subjects: Cohort,
+    out: File,
+    settings: OrganSettings = DEFAULTS,
+    *,
+    structures: Sequence[str] = (),
+    aliases: File | None = None,
+    reference: str = "",
+    control_points: Node = None,
+    points: File | None = None,
+    points_out: File | None = None,
+) -> Steps[Study]:
+    """Build an atlas file from `Subject`s, cohort folders or cohort tables.
+
+    `control_points` lie in the subject named `reference`. `points` and `points_out` are folders
+    with a markups file for each subject.
+    """
+    with scratch() as folder:
+        marked = control_points and inputs.points_file(control_points, folder)
+        finished = yield command(
+            "organs",
+            "build",
+            (yield from cohort.cohort_file(subjects, folder)),
+            output=whole(out),
+            settings=settings,
+            structures=structures,
+            aliases=whole(aliases),
+            reference=reference,
+            control_points=marked,
+            points=whole(points),
+            points_out=whole(points_out),
+        )
+    return Study(Path(out), failures=finished.failures)
+
+
+def add(
+    atlas: File,
+    subjects: Cohort,
+    out: File | None = None,
+    *,
+    aliases: File | None = None,
+    retrain: bool = False,
+) -> Steps[Study]:
+    """Take labelled or corrected scans into an atlas, which is replaced unless `out` is given.
+
+    With `retrain`, the atlas also learns its correction again.
+    """
+    with scratch() as folder:
+        table = yield from cohort.cohort_file(subjects, folder)
+        finished = yield command(
+            "organs",
+            "add",
+            whole(atlas),
+            table,
+            output=whole(out),
+            aliases=whole(aliases),
+            retrain=retrain,
+        )
+    return Study(Path(out or atlas), failures=finished.failures)
+
+
+def reference_name(atlas: Path) -> str:
+    """The reference subject's name, if the table beside the atlas is still there."""
+    table, key = subjects_table(atlas), summary_of(atlas, OrganSummary).reference_key
+    rows = tables.read_rows(table) if table.is_file() else []
+    return next((row["subject"] for row in rows if row["member"] == key), "")
+
+
+def export_atlas(atlas: File, out: File) -> Steps[Study]:
+    """Write an atlas for sharing, which holds only averages and no member's image."""
+    yield command("organs", "export", whole(atlas), output=whole(out))
+    return Study(Path(out))
+
+
+def validate(
+    subjects: Cohort,
+    out: File,
+    settings: OrganSettings = DEFAULTS,
+    *,
+    structures: Sequence[str] = (),
+    aliases: File | None = None,
+    folds: int = 4,
+    atlas_size: int | None = None,
+) -> Steps[Study]:
+    """Cross-validate, write the report into the folder `out`, and load its tables and a plot."""
+    with scratch() as folder:
+        finished = yield command(
+            "organs",
+            "validate",
+            (yield from cohort.cohort_file(subjects, folder)),
+            output=results.folder(out),
+            settings=settings,
+            structures=structures,
+            aliases=whole(aliases),
+            folds=folds,
+            atlas_size=atlas_size,
+        )
+    rows, nodes = results.tables_in(Path(out), ["summary", "scores"])
+    order = list(dict.fromkeys(row["subject"] for row in rows["scores"]))
+    scores = [row | {"n": str(order.index(row["subject"]) + 1)} for row in rows["scores"]]
+    dice = tables.curves(scores, "n", "dice", "structure")
+    chart = tables.chart_node("Cross-validation", "Subject", "Dice", dice, lines=False)
+    return Study(Path(out), nodes, (chart,), failures=finished.failures)
+
+
+def reproduce(
+    subjects: Cohort,
+    out: File,
+    settings: OrganSettings = PARK_2003,
+    *,
+    structures: Sequence[str] = (),
+    aliases: File | None = None,
+    folds: int = 4,
+    sample: str = "",
+) -> Steps[Study]:
+    """Run the experiments of Park et al. on a cohort, and load their tables and a plot.
+
+    `sample` names the subject for their Table II.
+    """
+    with scratch() as folder:
+        finished = yield command(
+            "organs",
+            "reproduce",
+            (yield from cohort.cohort_file(subjects, folder)),
+            output=results.folder(out),
+            settings=settings,
+            structures=structures,
+            aliases=whole(aliases),
+            folds=folds,
+            sample=sample,
+        )
+    rows, nodes = results.tables_in(Path(out), ("table3", "table2", "table1", "trials"))
+    rates = tables.curves(rows["trials"], "false_positive_rate", "false_negative_rate", "variant")
+    axes = "False positive rate", "False negative rate"
+    chart = tables.chart_node("Each structure of each subject", *axes, rates, lines=False)
+    return Study(Path(out), nodes, (chart,), failures=finished.failures)
