@@ -121,9 +121,11 @@ set(scripts
   organs/bayes.py
   organs/build.py
   organs/checks.py
+  organs/choosing.py
   organs/correction.py
   organs/edges.py
   organs/features.py
+  organs/fusion.py
   organs/growth.py
   organs/locate.py
   organs/members.py
@@ -202,6 +204,7 @@ set(scripts
   studies/bone_stats.py
   studies/bone_stats_page.py
   studies/bone_validation.py
+  studies/cluster.py
   studies/demo.py
   studies/folds.py
   studies/mesh_picture.py
@@ -219,6 +222,7 @@ set(scripts
   studies/phantom.py
   studies/review.py
   studies/scores.py
+  studies/workers.py
   )
 set(resources
   __init__.pyi

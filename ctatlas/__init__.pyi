@@ -82,5 +82,6 @@ from .studies.pair_files import register_files as register_files
 from .studies.park_experiments import run_experiments as run_experiments
 from .studies.park_report import write_experiments as write_experiments
 from .studies.phantom import make_phantom as make_phantom
+from .studies.workers import workers as workers
 
 __version__: str

@@ -7,6 +7,8 @@ from making import VALUES, dice, moved, phantom, reoriented, slab, smooth_field
 import ctatlas
 from ctatlas.model.grid import affine_matrix
 from ctatlas.model.volume import SOFT_TISSUE_HU
+from ctatlas.organs.choosing import choose_voters
+from ctatlas.organs.locate import locate
 
 LARGE = ("liver", "right kidney", "left kidney", "spleen")
 
@@ -97,3 +99,23 @@ def test_an_atlas_of_phantoms_refuses_what_is_only_like_a_phantom(atlas):
     assert overlaps(ctatlas.segment(atlas, lifelike).labels)[0] > 0.85
     with pytest.raises(ctatlas.InputError, match="demo's phantoms"):
         ctatlas.segment(replace(atlas, simulated=True), lifelike)
+
+
+def test_the_voter_chosen_for_a_members_own_scan_is_that_member(atlas):
+    one = replace(atlas, settings=replace(atlas.settings, voters=1))
+    for seed in (2, 4):
+        chosen = choose_voters(one, locate(one, phantom(seed).scan), one.members)
+        assert [member.key for member in chosen] == [f"m00{seed}"]
+
+
+def test_a_lazy_atlas_reads_only_its_voters_and_gives_the_same_result(atlas, tmp_path):
+    few = replace(atlas, settings=replace(atlas.settings, voters=2))
+    ctatlas.save_organ_atlas(few, tmp_path / "atlas")
+    lazy = ctatlas.load_organ_atlas(tmp_path / "atlas", lazy=True)
+    labels = [ctatlas.segment(each, phantom(0).scan).labels.array for each in (few, lazy)]
+    assert np.array_equal(*labels)
+    unread = [member for member in lazy.members if member._read is None]
+    assert len(unread) == 2
+    ctatlas.save_organ_atlas(atlas, tmp_path / "atlas")
+    with pytest.raises(ctatlas.InputError, match="changed while"):
+        unread[0].read()

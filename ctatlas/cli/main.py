@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import ctatlas
 from ctatlas.cli import bones, convert, general, organs
@@ -41,7 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         reconfigure(errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
-        return int(arguments.run(arguments) or 0)
+        where = [getattr(arguments, option, None) for option in ("jobs", "scheduler")]
+        with nullcontext() if where == [None, None] else ctatlas.workers(*where):
+            return int(arguments.run(arguments) or 0)
     except InputError as error:
         print(f"ctatlas: {error}", file=sys.stderr)
         return 2

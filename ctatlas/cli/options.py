@@ -40,6 +40,12 @@ def add_structures(command: ArgumentParser) -> None:
     )
 
 
+def add_workers(command: ArgumentParser) -> None:
+    where = command.add_mutually_exclusive_group()
+    where.add_argument("--jobs", metavar="N", type=int, help="take N scans at a time, on N cores")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="work on a running Dask cluster")
+
+
 def add_aliases(command: ArgumentParser) -> None:
     about = "a CSV table of alias and structure, for local names"
     command.add_argument("--aliases", metavar="TABLE", help=about)

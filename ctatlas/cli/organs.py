@@ -128,6 +128,7 @@ def _add_study(group: Any, run: Any) -> ArgumentParser:
     _add_cohorts(command)
     options.add_output(command, "DIR", "the folder for the tables and the report")
     options.add_structures(command)
+    options.add_workers(command)
     command.add_argument("--folds", metavar="N", type=int, default=4, help="(default: 4)")
     return command
 
@@ -138,6 +139,7 @@ def _add_build(group: Any) -> None:
     _add_cohorts(command)
     options.add_output(command, "ATLAS", "the atlas file to write")
     options.add_structures(command)
+    options.add_workers(command)
     option("--reference", metavar="SUBJECT", default="", help="(default: the most typical)")
     option(
         "--control-points", metavar="P.mrk.json", help="in the reference; four starting ones first"
@@ -159,6 +161,7 @@ def _add_segment(group: Any) -> None:
         help="of the labels written into a folder; dcm is RTSTRUCT (default: nii.gz)",
     )
     options.add_naming(command)
+    options.add_workers(command)
     option("--probabilities", action="store_true", help="also write probability maps")
     option("--points", metavar="P.mrk.json", help="markups to start from, or a folder of them")
     option("--points-out", metavar="P.mrk.json", help="also write the control points as found")

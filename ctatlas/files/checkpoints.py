@@ -55,7 +55,8 @@ def fingerprint(*values: object) -> str:
 
 
 @cache
-def _code() -> str:
+def code_digest() -> str:
+    """Of CTAtlas's own source."""
     return fingerprint(sorted(Path(__file__).parents[1].rglob("*.py")))
 
 
@@ -86,7 +87,7 @@ class Checkpoints:
         """
         if self.folder is None:
             return compute()
-        path = self.folder / fingerprint(_code(), inputs)
+        path = self.folder / fingerprint(code_digest(), inputs)
         # A step that is missing or damaged is simply done again.
         with suppress(Exception):
             stored = path.read_bytes()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +14,13 @@ import numpy as np
 from ctatlas.files.archive import Reader, Writer, reading_archive, writing_archive
 from ctatlas.jobs.threads import thread_map
 from ctatlas.model.atlas import Member, OrganAtlas, Signs
+from ctatlas.model.control_points import STARTING
+from ctatlas.model.errors import InputError
 from ctatlas.model.mesh import Landmarks
 from ctatlas.model.settings import OrganSettings
 from ctatlas.model.structure import Structure
 from ctatlas.model.transform import Transform
-from ctatlas.model.volume import HuRange
+from ctatlas.model.volume import HuRange, Volume
 
 KIND = "ctatlas organ atlas"
 FORMAT_VERSION = 1
@@ -53,6 +58,7 @@ def _member_entry(writer: Writer, member: Member, values: dict[str, int]) -> dic
         },
         "affine": member.from_template.affine.tolist(),
         "displacement": field and writer.volume(f"{folder}/displacement", field),
+        "thumbnail": member.thumbnail and writer.volume(f"{folder}/thumbnail", member.thumbnail),
     }
 
 
@@ -111,30 +117,112 @@ def organ_summary(reader: Reader) -> OrganSummary:
     )
 
 
+def _scalar(volume: Volume) -> Volume:
+    if volume.array.ndim != 3:
+        raise ValueError("an image has several components")
+    return volume
+
+
 def _member(reader: Reader, entry: dict[str, Any]) -> Member:
     field = entry["displacement"] and reader.volume(entry["displacement"])
-    if field and field.array.shape[3:] != (3,):
-        raise ValueError("a displacement needs three components")
-    masks = {name: reader.volume(mask) for name, mask in entry["masks"].items()}
-    transform = Transform(np.array(entry["affine"], float).reshape(4, 4), field)
-    return Member(entry["key"], reader.volume(entry["image"]), masks, transform)
+    affine = np.array(entry["affine"], float).reshape(4, 4)
+    if (field and field.array.shape[3:] != (3,)) or not 1e-3 < np.linalg.det(affine) < 1e3:
+        raise ValueError("a member's transform is impossible")
+    masks = {name: _scalar(reader.volume(mask)) for name, mask in entry["masks"].items()}
+    image, thumbnail = (_scalar(reader.volume(entry[part])) for part in ("image", "thumbnail"))
+    return Member(entry["key"], image, masks, Transform(affine, field), thumbnail)
 
 
-def load_organ_atlas(path: str | Path, *, members: bool = True) -> OrganAtlas:
-    """Read an atlas that `save_organ_atlas` wrote. Without its `members` it is only for viewing."""
+class _Names(Mapping[str, Volume]):
+    """A stored member's masks. Their names are known without reading them."""
+
+    def __init__(self, member: _StoredMember, names: Iterable[str]) -> None:
+        self._member, self._names = member, list(names)
+
+    def __getitem__(self, name: str) -> Volume:
+        return self._member.read().masks[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class _StoredMember(Member):
+    """Stays in its file, but for the thumbnail, until it is chosen to vote."""
+
+    def __init__(self, path: Path, reader: Reader, entry: dict[str, Any]) -> None:
+        thumbnail = _scalar(reader.volume(entry["thumbnail"]))
+        self.__dict__.update(
+            key=entry["key"], masks=_Names(self, entry["masks"]), thumbnail=thumbnail
+        )
+        self._path, self._entry, self._stamp = path.absolute(), entry, path.stat().st_mtime_ns
+        self._read: Member | None = None
+
+    def read(self) -> Member:
+        if self._read is None:
+            with reading_archive(self._path) as reader:
+                if self._path.stat().st_mtime_ns != self._stamp:
+                    raise InputError(f"{self._path} changed while it was in use. Start again.")
+                self._read = _member(reader, self._entry)
+        return self._read
+
+    @property
+    def image(self) -> Volume:
+        return self.read().image
+
+    @property
+    def from_template(self) -> Transform:
+        return self.read().from_template
+
+
+def _checked(atlas: OrganAtlas) -> OrganAtlas:
+    """A stranger's file may be whole and still make no sense."""
+    values, names = [s.value for s in atlas.structures], {s.name for s in atlas.structures}
+    widths = [layer.shape for layer in atlas.corrector]
+    thumbnails = {member.thumbnail and member.thumbnail.grid.size for member in atlas.members}
+    if not (
+        0 < len(names) == len(set(values)) == len(values)
+        and 0 < min(values) <= max(values) < 2**16
+        and atlas.hu[0] < atlas.hu[1]
+        and all(set(member.masks) <= names for member in atlas.members)
+        and len(thumbnails) <= 1
+        and all(len(shape) == 2 for shape in widths)
+        and all(a[1] + 1 == b[0] for a, b in pairwise([*widths, (2,)]))
+        and len(atlas.control_points.names) >= STARTING
+    ):
+        raise ValueError("its parts do not fit together")
+    return atlas
+
+
+def load_organ_atlas(path: str | Path, *, members: bool = True, lazy: bool = False) -> OrganAtlas:
+    """Read an atlas that `save_organ_atlas` wrote.
+
+    Without its `members` it is only for viewing. A `lazy` one is only for segmenting: it reads each
+    member when that first votes, so the file must stay as it is.
+    """
     with reading_archive(Path(path)) as reader:
         summary, manifest = organ_summary(reader), reader.manifest
         structures, entries = manifest["structures"], manifest["members"] if members else ()
-        return OrganAtlas(
+        lazy = lazy and (
+            len(entries) > summary.settings.voters or summary.settings.prior != "members"
+        )
+        member = partial(_StoredMember, Path(path), reader) if lazy else partial(_member, reader)
+        atlas = OrganAtlas(
             summary.settings,
             tuple(summary.volumes_ml),
             summary.hu,
-            reader.volume(manifest["template"]),
-            {s["name"]: reader.volume(s["probability"]) for s in structures},
-            tuple(thread_map(lambda entry: _member(reader, entry), entries)),
+            _scalar(reader.volume(manifest["template"])),
+            {s["name"]: _scalar(reader.volume(s["probability"])) for s in structures},
+            tuple(thread_map(member, entries)),
             summary.reference_key,
             summary.control_points,
             tuple(map(reader.array, manifest["corrector"])),
             {s["name"]: Signs(**{k: float(v) for k, v in s["norms"].items()}) for s in structures},
             summary.simulated,
         )
+        return _checked(atlas)

@@ -7,38 +7,40 @@ changes a result. Work started from inside a task runs in that task's thread.
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
-_POOL_NAME = "ctatlas"
 #: Each thread holds a scan or two in memory, and more than this gain little.
 _MOST_THREADS = 8
 
+#: What takes whole scans side by side, if the user asked for that. Tasks do not inherit it.
+WORKERS: ContextVar[Mapper | None] = ContextVar("workers", default=None)
+#: How many threads the work of this thread may use, if not all.
+THREADS: ContextVar[int | None] = ContextVar("threads", default=None)
+
 
 def thread_count() -> int:
-    """The value of `CTATLAS_THREADS`, or else the number of cores up to eight."""
-    return max(1, int(os.environ.get("CTATLAS_THREADS") or min(os.cpu_count() or 1, _MOST_THREADS)))
+    """`THREADS`, the value of `CTATLAS_THREADS`, or else the number of cores up to eight."""
+    wanted = THREADS.get() or os.environ.get("CTATLAS_THREADS")
+    return max(1, int(wanted or min(os.cpu_count() or 1, _MOST_THREADS)))
 
 
 @cache
 def _pool(threads: int, _process: int) -> ThreadPoolExecutor:
     """One pool for each process, because a forked child inherits none of its threads."""
-    return ThreadPoolExecutor(threads, _POOL_NAME)
-
-
-def _available_threads() -> int:
-    return 1 if threading.current_thread().name.startswith(_POOL_NAME) else thread_count()
+    return ThreadPoolExecutor(threads, "ctatlas", THREADS.set, (1,))
 
 
 def thread_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Like `map`, on all threads."""
-    tasks, threads = list(items), _available_threads()
+    tasks, threads = list(items), thread_count()
     if threads == 1 or len(tasks) == 1:
         return map(function, tasks)
     return _pool(threads, os.getpid()).map(function, tasks)
@@ -46,6 +48,6 @@ def thread_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
 
 def run_split(kernel: Callable[..., None], count: int, *arguments: Any) -> None:
     """Call `kernel(start, stop, *arguments)` on parts of `range(count)`, one for each thread."""
-    parts = max(1, min(_available_threads(), count))
+    parts = max(1, min(thread_count(), count))
     cuts = [count * part // parts for part in range(parts + 1)]
     list(thread_map(lambda part: kernel(cuts[part], cuts[part + 1], *arguments), range(parts)))

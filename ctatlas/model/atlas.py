@@ -28,6 +28,8 @@ class Member:
     #: grid. A structure that is missing here is unknown in this scan.
     masks: Mapping[str, Volume]
     from_template: Transform = field(default_factory=Transform)
+    #: The image around the structures, coarse and in the template's frame, to choose voters by.
+    thumbnail: Volume | None = None
 
     def volume_ml(self, name: str) -> float:
         return int(self.masks[name].array.sum()) / WHOLE * self.image.grid.voxel_ml

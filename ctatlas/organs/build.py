@@ -12,12 +12,14 @@ from ctatlas.model.atlas import Member, OrganAtlas
 from ctatlas.model.cohort import Cohort
 from ctatlas.model.settings import DEFAULTS, OrganSettings
 from ctatlas.model.structure import Structure
+from ctatlas.model.transform import Transform
 from ctatlas.model.volume import HuRange, Volume, common_range
 from ctatlas.organs.checks import label_faults
+from ctatlas.organs.choosing import with_thumbnails
 from ctatlas.organs.members import Candidate, LeaveOut, read_candidates, refuse, without_faulty
 from ctatlas.organs.placing import final_registration
 from ctatlas.organs.steering import UNSTEERED, Frame, Steering, choose_frame
-from ctatlas.organs.template import build_template, probability_maps
+from ctatlas.organs.template import build_template, probability_maps, with_transforms
 from ctatlas.organs.training import trained
 from ctatlas.registration.pyramid import Pyramid
 
@@ -30,16 +32,17 @@ def _finally_placed(
         return atlas
     register, before = final_registration(atlas, Pyramid(atlas.template)), fingerprint(atlas)
 
-    def placed(member: Member) -> Member:
-        if member.image is atlas.template:
-            return member
-        scan, guide = Pyramid.of_body(member.image), frame.guides.get(member.key)
-        transform = checkpoints.kept(
+    guides, reference = frame.guides, frame.reference(atlas.members)
+
+    def placed(member: Member) -> Transform:
+        scan, guide = Pyramid.of_body(member.image), guides.get(member.key)
+        return checkpoints.kept(
             lambda: register(scan, member.from_template, guide), before, member.key, guide
         )
-        return replace(member, from_template=transform)
 
-    return replace(atlas, members=tuple(progress.map(placed, atlas.members, "Fitting splines")))
+    moving = [m for m in atlas.members if m is not reference or atlas.settings.template_iterations]
+    found = progress.spread(placed, moving, "Fitting splines")
+    return replace(atlas, members=with_transforms(atlas.members, moving, found))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +100,7 @@ def assemble(
     atlas = OrganAtlas(settings, present, found.hu, found.template, {}, members, frame.key, points)
     atlas = _finally_placed(atlas, frame, checkpoints, fitting)
     atlas = replace(atlas, probabilities=probability_maps(atlas.members, atlas.template.grid))
-    return trained(atlas, training, checkpoints)
+    return trained(with_thumbnails(atlas), training, checkpoints)
 
 
 def build_organ_atlas(

@@ -15,7 +15,8 @@ from ctatlas.model.grid import Array
 from ctatlas.model.volume import Volume
 from ctatlas.organs.bayes import classify
 from ctatlas.organs.features import Evidence, voxel_features
-from ctatlas.organs.network import predict
+from ctatlas.organs.fusion import best_threshold
+from ctatlas.organs.network import predict, sigmoid
 from ctatlas.organs.prior import Prior
 
 #: Log odds are kept within this, so that they interpolate well.
@@ -64,7 +65,7 @@ def correct(
     classified: Mapping[str, Volume],
     progress: Progress,
 ) -> dict[str, Volume]:
-    """Each structure's corrected log odds, on the grid of its prior."""
+    """Each structure's corrected log odds, on the grid of its prior, with zero at the best cut."""
     names = [structure.name for structure in atlas.structures]
 
     def corrected(name: str) -> Volume:
@@ -78,6 +79,8 @@ def correct(
             at, learned + _PRIOR_SHARE * (np.log((expected + 0.02) / (1.02 - expected)) - learned)
         )
         smooth = blur(odds, _SMOOTHING_VOXELS)
+        threshold = best_threshold(sigmoid(smooth[smooth > 1 - SURE]))
+        smooth[smooth > 0.5 - SURE] -= np.log(threshold / (1 - threshold))
         return Volume(without_strays(smooth, evidence.prior.agreement), probability.grid)
 
     largest_first = sorted(priors, key=lambda name: -priors[name].agreement.size)

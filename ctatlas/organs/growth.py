@@ -16,6 +16,7 @@ from ctatlas.model.cohort import Cohort, Subject, member_key
 from ctatlas.model.errors import InputError
 from ctatlas.model.volume import HuRange, Volume, common_range
 from ctatlas.organs.checks import label_faults
+from ctatlas.organs.choosing import with_thumbnails
 from ctatlas.organs.locate import locate
 from ctatlas.organs.members import Candidate, LeaveOut, read_candidates, refuse, without_faulty
 from ctatlas.organs.template import probability_maps
@@ -112,4 +113,5 @@ def add_subjects(
         members=tuple(replace(m, image=m.image.clipped(hu)) for m in members),
         probabilities=probability_maps(members, atlas.template.grid),
     )
+    grown = with_thumbnails(grown)
     return trained(grown, training) if retrain else grown, sources

@@ -104,7 +104,7 @@ def read_candidates(
         except InputError as error:
             return str(error)
 
-    attempts = progress.map(attempt, range(len(cohort.subjects)), "Reading scans")
+    attempts = progress.spread(attempt, range(len(cohort.subjects)), "Reading scans")
     read = dict(zip(cohort.subjects, attempts, strict=True))
     faults = {subject: fault for subject, fault in read.items() if isinstance(fault, str)}
     candidates = [candidate for candidate in attempts if isinstance(candidate, Candidate)]

@@ -61,8 +61,10 @@ class Frame:
 
     def guide(self, member: Member, members: Sequence[Member]) -> Guide | None:
         """From the template, as the members now lie in it, to one of them."""
-        guide, points = self.guides.get(member.key), self.points_in_template(members)
-        return guide and replace(guide, fixed_lps=points.points_lps[: len(guide.moving_lps)])
+        if not (guide := self.guides.get(member.key)):
+            return None
+        points = self.points_in_template(members).points_lps
+        return replace(guide, fixed_lps=points[: len(guide.moving_lps)])
 
 
 def _spread(members: Sequence[Member]) -> list[Member]:

@@ -38,6 +38,14 @@ def _by_labels(reference: Member, member: Member) -> list[Transform]:
     return [Transform(affine_matrix(np.eye(3), np.median(shifts, axis=0)))] if shifts else []
 
 
+def with_transforms(
+    members: Sequence[Member], some: Sequence[Member], transforms: Sequence[Transform]
+) -> tuple[Member, ...]:
+    """The members, of which `some` get new transforms from the template."""
+    new = dict(zip(some, transforms, strict=True))
+    return tuple(replace(m, from_template=new.get(m, m.from_template)) for m in members)
+
+
 def _registered(
     template: Volume,
     members: Sequence[Member],
@@ -47,27 +55,19 @@ def _registered(
 ) -> list[Member]:
     """The members with their transforms from the template, starting from any that they have."""
     pyramid, digest = Pyramid.of_body(template), fingerprint(template)
-    reference = frame.reference(members)
 
-    def transform(member: Member, guide: Guide | None) -> Transform:
+    def transform(member: Member, guide: Guide | None, hints: list[Transform]) -> Transform:
         scan, earlier = Pyramid.of_body(member.image), member.from_template
-        start = (
-            earlier
-            if earlier.displacement
-            else pose(pyramid, scan, guide, *_by_labels(reference, member))
-        )
+        start = earlier if earlier.displacement else pose(pyramid, scan, guide, *hints)
         return register_template(pyramid, scan, start, guide)
 
-    def placed(member: Member) -> Member:
-        if member.image is template:
-            return member
-        guide = frame.guide(member, members)
-        found = checkpoints.kept(
-            lambda: transform(member, guide), digest, member, guide, reference.masks
-        )
-        return replace(member, from_template=found)
-
-    return progress.map(placed, members, "Making the template")
+    moving, reference = [m for m in members if m.image is not template], frame.reference(members)
+    found = progress.spread(
+        lambda task: checkpoints.kept(lambda: transform(*task), digest, task),
+        [(m, frame.guide(m, members), _by_labels(reference, m)) for m in moving],
+        "Making the template",
+    )
+    return list(with_transforms(members, moving, found))
 
 
 def _unbiased(members: Sequence[Member], grid: Grid) -> list[Member]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints, fingerprint
+from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints
 from ctatlas.imaging.filters import blur_vectors
 from ctatlas.imaging.masks import pasted
 from ctatlas.imaging.resample import resample
@@ -18,6 +18,7 @@ from ctatlas.model.grid import Array
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import SOFT_TISSUE_HU, Volume
 from ctatlas.organs.bayes import classify
+from ctatlas.organs.choosing import choose_voters
 from ctatlas.organs.correction import decide, gather_evidence
 from ctatlas.organs.features import voxel_features
 from ctatlas.organs.locate import Target
@@ -30,7 +31,7 @@ from ctatlas.organs.voting import MARGIN_MM, collect_ballots
 #: More members than this for one structure teach little more, and take longer.
 _MOST_PUPILS = 16
 #: Maps from more members than this differ little, and each pupil needs its own.
-_MOST_IN_MAPS = 32
+_MOST_CLASSMATES = 50
 #: Each member is shown once with each: the most voters, and whether its contrast is altered.
 #: Priors from few voters are poor, which teaches the repair of larger errors.
 _LESSONS = ((None, False), (None, True), (4, False), (2, True))
@@ -75,19 +76,31 @@ def _pushed(member: Member, name: str, random: np.random.Generator) -> Prior:
     return Prior(Volume(pushed, box), pushed)
 
 
+def _as_target(atlas: OrganAtlas, member: Member) -> Target:
+    image = Volume(member.image.array.astype(np.float32), member.image.grid)
+    return Target(image, member.from_template, atlas.hu)
+
+
+def _classmates(atlas: OrganAtlas, member: Member) -> OrganAtlas:
+    """The atlas with just those other members that will segment this one."""
+    others = [other for other in atlas.members if other is not member]
+    if atlas.settings.prior == "members":
+        others = choose_voters(atlas, _as_target(atlas, member), others)
+    return replace(atlas, members=tuple(others[:_MOST_CLASSMATES]))
+
+
 def _lessons(
     atlas: OrganAtlas, member: Member, random: np.random.Generator
 ) -> Iterator[tuple[Volume, dict[str, Prior]]]:
-    """The member's image and its priors from the others, in several variations."""
-    others = [other for other in atlas.members if other is not member]
-    image = Volume(member.image.array.astype(np.float32), member.image.grid)
-    target = Target(image, member.from_template, atlas.hu)
+    """The image and its priors from an atlas that it is not in, in several variations."""
+    others, target = atlas.members, _as_target(atlas, member)
+    image = target.image
     ballots, usual = {}, {}
     if others and atlas.settings.prior == "members":
         ballots = collect_ballots(target, others, atlas.settings.voters, SILENT)
         usual = {name: fuse(ballot) for name, ballot in ballots.items()}
     elif others:
-        maps = probability_maps(others[:_MOST_IN_MAPS], atlas.template.grid)
+        maps = probability_maps(others, atlas.template.grid)
         usual = from_population(replace(atlas, probabilities=maps), target, SILENT)
     for voters, altered in _LESSONS:
         priors = usual | {n: _pushed(member, n, random) for n in member.masks if n not in usual}
@@ -96,7 +109,7 @@ def _lessons(
             if voters and len(ballot.votes) <= 2 and name in member.masks:
                 priors[name] = _pushed(member, name, random)
             elif voters and voters < len(ballot.votes):
-                priors[name] = fuse(ballot, random.choice(len(ballot.votes), voters, replace=False))
+                priors[name] = fuse(ballot, random.permutation(len(ballot.votes))[:voters].tolist())
         yield with_other_contrast(image, random) if altered else image, priors
 
 
@@ -133,7 +146,7 @@ class _Homework:
 
 
 def _homework(atlas: OrganAtlas, member: Member, count: int) -> _Homework:
-    random = np.random.default_rng(atlas.members.index(member))
+    random = np.random.default_rng(list(member.key.encode()))
     lessons = _lessons(atlas, member, random)
     first = next(lessons)
     shown = itertools.chain([first], lessons) if count else ()
@@ -150,7 +163,7 @@ def _homework(atlas: OrganAtlas, member: Member, count: int) -> _Homework:
 
 
 def _signs(atlas: OrganAtlas, member: Member, homework: _Homework) -> dict[str, Signs]:
-    image = Volume(member.image.array.astype(np.float32), member.image.grid)
+    image = _as_target(atlas, member).image
     priors = {
         name: Prior(Volume(p.array / np.float32(WHOLE), p.grid), votes / np.float32(WHOLE))
         for name, (p, votes) in homework.priors.items()
@@ -167,14 +180,15 @@ def trained(
     showing, learning, judging = progress.split(2 * len(pupils), learns, len(pupils) / 4)
     lessons = len(_LESSONS) * sum(len(pupil.masks) for pupil in pupils)
     count = min(_VOXELS_PER_LESSON, _MOST_VOXELS // lessons) * learns
-    digest = fingerprint(atlas) if checkpoints.folder else ""
 
-    def shown(pupil: Member) -> tuple[Member, _Homework]:
-        return pupil, checkpoints.kept(lambda: _homework(atlas, pupil, count), digest, pupil.key)
-
-    done = showing.map(shown, pupils, "Testing on members")
+    homework = showing.spread(
+        lambda task: checkpoints.kept(lambda: _homework(*task), task),
+        [(_classmates(atlas, pupil), pupil, count) for pupil in pupils],
+        "Testing on members",
+    )
+    done = list(zip(pupils, homework, strict=True))
     if learns:
-        pairs = (pair for _, homework in done for pair in homework.examples)
+        pairs = (pair for of_pupil in homework for pair in of_pupil.examples)
         features, truth = map(np.concatenate, zip(*pairs, strict=True))
         steps = _STEPS_PER_STRUCTURE * int(np.clip(len(atlas.structures), 2, 30))
         atlas = replace(atlas, corrector=train(features, truth, steps, learning))

@@ -58,13 +58,16 @@ def run_each(
     progress: Progress,
 ) -> list[Outcome[Result]]:
     """An input that is refused does not stop the others. If all are, the batch is refused."""
-    outcomes: list[Outcome[Result]] = []
-    for path, output, part in zip(inputs, outputs, progress.split(*[1] * len(inputs)), strict=True):
+
+    def attempt(task: tuple[Path, Path], part: Progress) -> tuple[Result | None, str]:
         try:
-            outcomes.append(Outcome(path, output, job(path, output, part)))
+            return job(*task, part), ""
         except InputError as error:
-            message = str(error) if str(path) in str(error) else f"{path}: {error}"
-            outcomes.append(Outcome(path, output, error=message))
+            return None, str(error) if str(task[0]) in str(error) else f"{task[0]}: {error}"
+
+    tasks = list(zip(inputs, outputs, strict=True))
+    ends = progress.each(attempt, tasks, "Working through the batch")
+    outcomes = [Outcome(*task, *end) for task, end in zip(tasks, ends, strict=True)]
     if all(outcome.error for outcome in outcomes):
         raise InputError("\n".join(outcome.error for outcome in outcomes))
     return outcomes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -71,6 +71,18 @@ def true_masks(
     return {structure: mask for structure, mask in placed.items() if mask}
 
 
+def _kept(
+    checkpoints: Checkpoints,
+    work: Callable[[Subject, int, Progress], Result],
+    fold: int,
+    inputs: str,
+    task: tuple[Subject, str],
+    progress: Progress,
+) -> Result:
+    subject, digest = task
+    return checkpoints.kept(lambda: work(subject, fold, progress), inputs, digest)
+
+
 def over_folds(
     work: Callable[[OrganAtlas, Subject, int, Progress], Result],
     candidates: Sequence[Candidate],
@@ -83,25 +95,20 @@ def over_folds(
     depends_on: object = None,
 ) -> list[Result]:
     """`work(atlas, subject, fold, progress)` for each subject, with an atlas of other folds."""
-    splits, results = split_folds(len(candidates), min(folds, len(candidates)), atlas_size), {}
+    splits = split_folds(len(candidates), min(folds, len(candidates)), atlas_size)
+    results: dict[int, Result] = {}
     digests = [fingerprint(candidate) for candidate in candidates]
     for fold, ((built, scored), part) in enumerate(
         zip(splits, progress.split(*[1] * len(splits)), strict=True), 1
     ):
-        building, *scoring = part.split(min(len(built), 16), *[1] * len(scored))
+        building, scoring = part.split(min(len(built), 16), len(scored))
         members = [candidates[n] for n in built]
         # The labels have been checked against the whole cohort, which a fold cannot better.
-        atlas = cache(
-            partial(
-                assemble, members, structures, settings, building, leave_out=None,
-                checkpoints=checkpoints,
-            )
-        )  # fmt: skip
+        atlas = assemble(
+            members, structures, settings, building, leave_out=None, checkpoints=checkpoints
+        )
         inputs = [digests[n] for n in built], structures, settings, fold, depends_on
-        for n, step in zip(scored, scoring, strict=True):
-            results[n] = checkpoints.kept(
-                lambda: work(atlas(), candidates[n].subject, fold, step),  # noqa: B023
-                inputs,
-                digests[n],
-            )
+        job = partial(_kept, checkpoints, partial(work, atlas), fold, fingerprint(inputs))
+        found = scoring.each(job, [(candidates[n].subject, digests[n]) for n in scored], "Scoring")
+        results |= dict(zip(scored, found, strict=True))
     return [results[n] for n in sorted(results)]

@@ -136,7 +136,7 @@ def segment_files(
         check_output(path, [*paths, *given.values(), Path(atlas)])
     aliases = read_aliases(naming.aliases)
     progress.report(0, "Reading the atlas")
-    loaded = load_organ_atlas(atlas)
+    loaded = load_organ_atlas(atlas, lazy=True)
 
     def job(path: Path, scan: Volume, target: Path, part: Progress) -> Measurements:
         segmenting, writing = part.split(10, 1)
