@@ -129,3 +129,14 @@ def test_a_mesh_finer_than_its_labels_does_not_show_their_voxels():
     outwards = (topology.normals(mesh.points_lps) * points).sum(axis=1) / radii
     assert np.abs(radii - 20).mean() < 0.6
     assert outwards.min() > 0.6
+
+
+def test_a_bone_within_another_is_named():
+    masks = {
+        Structure(name, value): shape_mask(
+            lambda x, y, z, r=radius: x**2 + y**2 + z**2 < r**2, (2, 2, 2)
+        )
+        for name, value, radius in (("femur", 1, 25), ("marrow", 2, 12))
+    }
+    with pytest.raises(InputError, match="No sound mesh of marrow"):
+        mesh_bones(masks, 1500)

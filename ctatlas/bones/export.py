@@ -12,7 +12,7 @@ import numpy as np
 from ctatlas.bones.quality import least_angle_degrees
 from ctatlas.bones.sets import joints_of
 from ctatlas.bones.stiffness import Calibration, binned, element_properties
-from ctatlas.bones.surface import intruding_faces
+from ctatlas.bones.surface import overlapping_bones
 from ctatlas.bones.topology import Topology
 from ctatlas.files.meshes import MeshFile
 from ctatlas.imaging.algebra import serial_algebra
@@ -53,9 +53,7 @@ def _check_sound(mesh: TetMesh, topology: Topology) -> None:
             f"{np.count_nonzero(mesh.volumes_ml() <= 0)} elements are inverted or flat. Export a "
             "mesh as `ctatlas bones` wrote it; `bones sample` makes any instance a valid one."
         )
-    if len(mesh.structures) > 1 and len(faces := intruding_faces(topology, mesh)):
-        inside = np.unique(topology.bones[topology.triangles[faces, 0]])
-        names = ", ".join(s.name for s in mesh.structures if s.value in inside)
+    if names := overlapping_bones(topology, mesh):
         raise InputError(f"Bones overlap in the mesh: {names}. Mesh or fit them together.")
 
 

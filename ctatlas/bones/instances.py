@@ -11,7 +11,7 @@ from ctatlas.bones.density import render_density
 from ctatlas.bones.finish import FITTING_ANGLES
 from ctatlas.bones.fit import MARGIN_MM
 from ctatlas.bones.quality import least_angle_degrees, untangled
-from ctatlas.bones.surface import intruding_faces, separated
+from ctatlas.bones.surface import overlapping_bones, separated
 from ctatlas.bones.topology import Topology
 from ctatlas.files.meshes import MeshFile
 from ctatlas.imaging.algebra import serial_algebra
@@ -49,7 +49,7 @@ class Synthesiser:
         atlas, topology = self.atlas, self._topology
         points = untangled(topology, instance.points_lps, atlas.mesh.points_lps, FITTING_ANGLES)
         mesh = separated(topology, atlas.mesh.at(points), FITTING_ANGLES)
-        if least_angle_degrees(mesh) <= 0 or len(intruding_faces(topology, mesh)):
+        if least_angle_degrees(mesh) <= 0 or overlapping_bones(topology, mesh):
             raise InputError("The bones overlap at these weights. Stay nearer to the mean.")
         density = None if instance.mean_hu is None else atlas.density_of(instance.mean_hu)
         return MeshFile(mesh, density, atlas.voxel_mm, synthetic=True)

@@ -13,8 +13,8 @@ import numpy as np
 from scipy import ndimage
 
 from ctatlas.bones.lattice import stuffed
-from ctatlas.bones.quality import Angles, least_angle_degrees, moved_towards
-from ctatlas.bones.surface import on_labels, separated, smooth_field
+from ctatlas.bones.quality import Angles, moved_towards, qualities
+from ctatlas.bones.surface import on_labels, overlapping_bones, separated, smooth_field
 from ctatlas.bones.topology import Topology
 from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.imaging.filters import blur, rescale
@@ -130,8 +130,12 @@ def mesh_bones(
     mesh = separated(
         topology, mesh.at(on_labels(topology, points, fields, MESHING_ANGLES)), MESHING_ANGLES
     )
-    if least_angle_degrees(mesh) <= 1:
-        names = ", ".join(structure.name for structure in masks)
-        raise InputError(f"No sound mesh of {names} was found. Try another number of elements.")
+    flat = mesh.bones[qualities(mesh.points_lps, mesh.elements) <= np.sin(np.radians(1))]
+    unsound = ", ".join(structure.name for structure in masks if structure.value in flat)
+    if names := unsound or overlapping_bones(topology, mesh):
+        raise InputError(
+            f"No sound mesh of {names} was found: it is too thin, or lies within another bone. Ask "
+            "for more elements, or mesh it alone."
+        )
     progress.report(1, "Fitting the surface")
     return mesh

@@ -12,7 +12,7 @@ from ctatlas.bones.appearance import whole_density
 from ctatlas.bones.fit import MIRROR, Fitter, Guides, Placement
 from ctatlas.bones.inside import mesh_labels
 from ctatlas.bones.quality import least_angle_degrees
-from ctatlas.bones.surface import intruding_faces
+from ctatlas.bones.surface import overlapping_bones
 from ctatlas.files.bone_labels import read_subject_bones
 from ctatlas.files.scans import read_scan
 from ctatlas.imaging.algebra import serial_algebra
@@ -129,7 +129,7 @@ def fault_of(fitter: Fitter, placement: Placement | None, masks: Mapping[int, Vo
     for structure in (s for s in mesh.structures if s.value in masks):
         if _label_overlap(mesh, structure.value, masks[structure.value]) < _LEAST_LABEL_OVERLAP:
             return f"the mesh cannot be brought onto the labels of {structure.name}"
-    if least_angle_degrees(mesh) <= 0 or len(intruding_faces(fitter.topology, mesh)):
+    if least_angle_degrees(mesh) <= 0 or overlapping_bones(fitter.topology, mesh):
         return "the mesh cannot follow the bones without overlapping itself"
     return ""
 

@@ -116,6 +116,13 @@ def intruding_faces(
     return np.asarray(faces[inside.reshape(len(faces), -1).any(axis=1)])
 
 
+def overlapping_bones(topology: Topology, mesh: TetMesh) -> str:
+    """The names of the bones that reach into another, or an empty string."""
+    faces = intruding_faces(topology, mesh) if len(mesh.structures) > 1 else np.zeros(0, int)
+    values = topology.bones[topology.triangles[faces, 0]]
+    return ", ".join(s.name for s in mesh.structures if s.value in values)
+
+
 def separated(topology: Topology, mesh: TetMesh, angles: Angles) -> TetMesh:
     """The mesh with bones that reach into each other drawn back until they do not."""
     if len(mesh.structures) < 2:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ctatlas.files.label_names import names_beside, read_label_names
-from ctatlas.files.labels import list_outlines, read_masks, unnamed
+from ctatlas.files.labels import list_outlines, read_masks, subject_masks, unnamed
 from ctatlas.model.cohort import Cohort, Outline, Subject
 from ctatlas.model.errors import InputError
 from ctatlas.model.naming import anatomy_only
@@ -25,10 +25,11 @@ def read_bones(
 ) -> dict[Structure, Volume]:
     """The masks in a label file or folder: all anatomy, or those with the given names or values.
 
-    An RTSTRUCT or SEG belongs to `scan`, or else to the series beside it.
+    An RTSTRUCT or SEG belongs to `scan`, or else to the series beside it. Where two masks
+    overlap, the smaller keeps the voxels.
     """
     path = Path(path)
-    subject = Subject("", path, tuple(_outlines(path, scan)))
+    subject = Subject(str(path), path, tuple(_outlines(path, scan)))
     subjects, notes = anatomy_only([subject], wanted=structures)
     for note in notes if not structures else ():
         logging.getLogger(__name__).info(note)
@@ -36,7 +37,7 @@ def read_bones(
         cohort = Cohort.merged(subjects).only(structures)
     except InputError as error:
         raise InputError(str(error).replace("The cohort", str(path))) from error
-    masks = read_masks(o for subject in cohort.subjects for o in subject.outlines)
+    masks = subject_masks(cohort.subjects[0])
     empty = [s.name for s in cohort.structures if s.name not in masks]
     if not masks or (structures and empty):
         raise InputError(

@@ -91,7 +91,8 @@ def _feb_mesh(model: SolverModel) -> Iterator[str]:
         pattern = f'<{kind} id="%d">{",".join(["%d"] * nodes.shape[1])}</{kind}>'
         yield f'<Surface name="{name}">\n{_lines(pattern, _numbers(len(nodes)), nodes + 1)}'
         yield "</Surface>"
-    for name, elements in model.element_sets.items():
+    whole = {"ALL_ELEMENTS": np.arange(len(model.elements))}
+    for name, elements in (whole | dict(model.element_sets)).items():
         yield f'<ElementSet name="{name}">{_listed(elements, ",")}</ElementSet>'
     for name, (first, second) in model.joints.items():
         yield f'<SurfacePair name="{name}"><primary>{first}</primary>'
