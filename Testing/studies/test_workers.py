@@ -81,6 +81,25 @@ def test_a_cluster_gives_the_same_files_though_a_worker_dies(
     assert contents(Path("c")) == contents(Path("d"))
 
 
+def test_bones_give_the_same_files_on_a_cluster_and_with_jobs(
+    cluster, bone_folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    scans, labels = (
+        [bone_folder / "scans" / f"p{n}.nrrd" for n in (1, 2, 3)],
+        bone_folder / "labels",
+    )
+    template = "--template", scans[0], "--labels", labels / "p1.seg.nrrd", "--structures", 7
+    template += "--elements", 2000, "--iterations", 1, "--hold-out", 1
+    for out, where in (("a", ("--jobs", 2)), ("b", ("--scheduler", cluster[0]))):
+        atlas = f"{out}/atlas"
+        assert run("bones", "build", *scans, *template, "-o", atlas, "--meshes", out, *where) == 0
+        assert run("bones", "validate", atlas, "-o", out, "--labels", labels, *where) == 0
+        assert run("bones", "fit", atlas, *scans[1:], "-o", f"{out}/fits", *where) == 0
+    assert contents(Path("a")) == contents(Path("b"))
+    assert contents(Path("a/fits")) == contents(Path("b/fits"))
+
+
 def test_jobs_give_the_same_files(atlas_file, tmp_path):
     write_scans(tmp_path / "scans")
     line = "organs", "segment", atlas_file, tmp_path / "scans", "-o"

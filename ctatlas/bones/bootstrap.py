@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from ctatlas.bones.compare import agree, compare
 from ctatlas.bones.doubt import usual_of
 from ctatlas.bones.edges import EdgeModel, without_ripples
 from ctatlas.bones.fit import MARGIN_MM, Fitter, Guides
-from ctatlas.bones.members import Failed, Fitted, Pass, without_outliers
+from ctatlas.bones.members import Failed, Fitted, Pass, Source, Task, without_outliers
 from ctatlas.bones.quality import Angles, untangled
 from ctatlas.bones.sets import joints_of
 from ctatlas.bones.sight import Sight
@@ -120,17 +119,16 @@ def build_bone_atlas(
     keyed = {member_key(n): subject for n, subject in enumerate(subjects)}
     candidates = [key for key, subject in keyed.items() if not subject.held_out]
     history: list[Iteration] = []
-
-    def fit(this: Pass, key: str) -> Fitted | Failed:
-        if key == TEMPLATE_KEY:
-            return this.template(key, template, Guides(own, fields=fields))
-        return this.subject(key, keyed[key], warp=key in candidates[:_MOST_WARPED])
-
+    sources: dict[str, Source] = {TEMPLATE_KEY: (template, Guides(own, fields=fields)), **keyed}
+    warped = [TEMPLATE_KEY, *candidates[:_MOST_WARPED]]
     for number, stage in enumerate(stages):
         waiting = candidates[settings.seeds :] if number == 0 and settings.seeds else []
-        keys = [TEMPLATE_KEY, *(key for key in keyed if key not in waiting)]
-        this = Pass(Fitter(atlas, topology=topology), history[-1] if history else None, checkpoints)
-        found = stage.map(partial(fit, this), keys, f"Iteration {number}")
+        last = history[-1] if history else None
+        starts = {**last.members, **last.held_out} if last else {}
+        keys = [key for key in sources if key not in waiting]
+        tasks = [Task(key, sources[key], starts.get(key), key in warped) for key in keys]
+        this = Pass(Fitter(atlas, topology=topology), last, checkpoints)
+        found = stage.spread(this.run, tasks, f"Iteration {number}")
         fits = without_outliers(dict(zip(keys, found, strict=True)))
         members = [one for one in fits.values() if isinstance(one, Fitted) and one.appearance]
         if isinstance(first := fits[TEMPLATE_KEY], Failed) and not members:
@@ -143,6 +141,8 @@ def build_bone_atlas(
         change = compare(old, atlas, topology.triangles) if history else None
         history = [replace(one, densities={}, assessments={}) for one in history]
         history.append(_iteration(fits, change))
+        # The subjects' images and densities would otherwise be held all through the next pass.
+        del found, fits, members
         if not subjects or (change and agree(change, settings.tolerance_mm)):
             break
     sets = replace(atlas.mesh.sets or MeshSets(), joints=joints_of(topology, atlas.mesh.points_lps))

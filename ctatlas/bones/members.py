@@ -23,7 +23,10 @@ _MOST_UNSEEN = 0.05
 #: A fit whose edge agreement is this far below the cohort's median has gone astray.
 _LEAST_SHORTFALL, _SHORTFALL_DEVIATIONS = 0.15, 6
 #: Among more members, one's own quirks lie beyond the three deviations that a fit may use.
-_SMALL_COHORT = 30
+_SMALL_COHORT = 31
+
+#: A subject on disk, or the template's scan and labels.
+Source = BoneSubject | tuple[Volume, Guides]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,77 +51,82 @@ class Failed:
     error: str = ""
 
 
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One fit of a pass."""
+
+    key: str
+    source: Source
+    #: Its vertices in the pass before.
+    start_lps: Array | None
+    #: Whether its scan is wanted in the atlas's frame too.
+    warp: bool
+
+
 class Pass:
     """Fits subjects to one atlas. Only placements are kept for resuming, as they hold no image."""
 
     def __init__(self, fitter: Fitter, last: Iteration | None, checkpoints: Checkpoints) -> None:
-        self._fitter, self._last, self._checkpoints = fitter, last, checkpoints
-        self._starts = {**last.members, **last.held_out} if last else {}
-        self._shared = fingerprint(fitter.atlas, self._starts) if checkpoints.folder else ""
+        self._fitter, self._first, self._checkpoints = fitter, last is None, checkpoints
+        self._members = last.members if last and len(last.members) <= _SMALL_COHORT else {}
+        self._shared = fingerprint(fitter.atlas, self._members) if checkpoints.folder else ""
 
     def _without_own_modes(self, key: str) -> Fitter:
         """In a small cohort a member's wrong fit becomes a mode, which would hold it for good."""
-        members = self._last.members if self._last else {}
-        others = [shape for other, shape in members.items() if other != key]
-        if key not in members or not others or len(others) > _SMALL_COHORT:
+        others = [shape for other, shape in self._members.items() if other != key]
+        if key not in self._members or not others:
             return self._fitter
         return self._fitter.with_modes(ShapeModel.of(self._fitter.atlas.placed(others)))
 
-    def _placed(self, fitter: Fitter, scan: Volume, guides: Guides) -> Placement | str:
+    def _placed(self, task: Task, scan: Volume, guides: Guides) -> Placement | str:
+        fitter = self._fitter
+        if isinstance(task.source, BoneSubject):
+            fitter = self._without_own_modes(task.key)
         placement = fitter.place(scan, guides)
         if (fault := fault_of(fitter, placement, guides.masks)) or placement is None:
             return fault
         if placement.unseen > _MOST_UNSEEN:
             return f"{placement.unseen:.0%} of the surface is beyond the scan"
-        return placement
+        if not task.warp:
+            return replace(placement, registered=Transform())
+        bent = fitter.following(placement.registered, placement.points_lps)
+        return replace(placement, registered=bent)
 
-    def _seen(
-        self, scan: Volume, placement: Placement, *, to_labels: bool, held_out: bool, warp: bool
-    ) -> Fitted:
-        fitter, points, assessment = self._fitter, placement.points_lps, placement.assessment
-        atlas, density, seen = fitter.atlas, None, None
-        if not assessment.metal:
-            density = whole_density(atlas, atlas.mesh.at(points), scan, assessment.predicted)
-        if not held_out:
-            transform = fitter.following(placement.registered, points) if warp else None
-            seen = appearance(atlas, fitter.topology, scan, points, density, transform)
-        mean_hu = None if density is None else density.mean(axis=1).astype(np.float16)
-        return Fitted(placement, to_labels, mean_hu, seen)
-
-    def subject(self, key: str, subject: BoneSubject, *, warp: bool) -> Fitted | Failed:
-        """`warp` asks for its scan in the atlas's frame too."""
-        try:
-            scan, masks = subject.read(self._fitter.atlas)
-        except (InputError, PermissionError) as error:
-            return Failed("its scan or labels could not be read", str(error))
-        guides = Guides(masks, start_lps=self._starts.get(key), mirrored=subject.mirrored)
-        scan, guides = as_fitted(scan, guides)
-        placement = self._checkpoints.kept(
-            lambda: self._placed(self._without_own_modes(key), scan, guides),
-            *(self._shared, key, scan, guides),
-        )
-        if isinstance(placement, str):
-            return Failed(placement)
-        return self._seen(
-            scan, placement, to_labels=bool(masks), held_out=subject.held_out, warp=warp
-        )
-
-    def template(self, key: str, scan: Volume, guides: Guides) -> Fitted | Failed:
+    def _as_meshed(self) -> Placement:
         """In the first pass the atlas is the template's own mesh."""
-        fitter = self._fitter
-        if self._last:
-            guides = replace(guides, start_lps=self._starts.get(key))
-            placement = self._checkpoints.kept(
-                lambda: self._placed(fitter, scan, guides), self._shared, key, scan, guides
-            )
+        mesh, whole = self._fitter.atlas.mesh, np.ones(len(self._fitter.topology.surface))
+        none = np.zeros(len(mesh.points_lps), np.float32)
+        sure = Assessment((Verdict(),) * len(mesh.structures), none, none)
+        return Placement(mesh.points_lps, Transform(), whole, 1, 0, sure)
+
+    def _seen(self, task: Task, scan: Volume, guides: Guides, placement: Placement) -> Fitted:
+        atlas, points, judged = self._fitter.atlas, placement.points_lps, placement.assessment
+        density = seen = None
+        if not judged.metal:
+            density = whole_density(atlas, atlas.mesh.at(points), scan, judged.predicted)
+        if not (isinstance(task.source, BoneSubject) and task.source.held_out):
+            transform = placement.registered if task.warp else None
+            seen = appearance(atlas, self._fitter.topology, scan, points, density, transform)
+        mean_hu = None if density is None else density.mean(axis=1).astype(np.float16)
+        return Fitted(placement, bool(guides.masks), mean_hu, seen)
+
+    def run(self, task: Task) -> Fitted | Failed:
+        if isinstance(task.source, BoneSubject):
+            try:
+                scan, masks = task.source.read(self._fitter.atlas)
+            except (InputError, PermissionError) as error:
+                return Failed("its scan or labels could not be read", str(error))
+            scan, guides = as_fitted(scan, Guides(masks, mirrored=task.source.mirrored))
+        elif self._first:
+            return self._seen(task, *task.source, self._as_meshed())
         else:
-            mesh, whole = fitter.atlas.mesh, np.ones(len(fitter.topology.surface), np.float32)
-            none = np.zeros(len(mesh.points_lps), np.float32)
-            sure = Assessment((Verdict(),) * len(mesh.structures), none, none)
-            placement = Placement(mesh.points_lps, Transform(), whole, 1, 0, sure)
+            scan, guides = task.source
+        guides = replace(guides, start_lps=task.start_lps)
+        inputs = self._shared, task.key, task.warp, scan, guides
+        placement = self._checkpoints.kept(lambda: self._placed(task, scan, guides), *inputs)
         if isinstance(placement, str):
             return Failed(placement)
-        return self._seen(scan, placement, to_labels=True, held_out=False, warp=True)
+        return self._seen(task, scan, guides, placement)
 
 
 def without_outliers(fits: dict[str, Fitted | Failed]) -> dict[str, Fitted | Failed]:

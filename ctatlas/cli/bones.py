@@ -99,6 +99,7 @@ def _add_build(group: Any) -> None:
     option("--meshes", metavar="DIR", help="write every subject's mesh there")
     option("--subject-labels", metavar="DIR", help="labels, named like their scans, to fit to")
     option("--mirror", metavar="SCAN", nargs="+", default=(), help="more scans, of the other side")
+    options.add_workers(command)
     options.add_settings(command, BoneSettings)
 
 
@@ -125,6 +126,7 @@ def add_commands(group: Any) -> None:
     option("--surface-out", metavar="S.vtp", type=Path, help="also write the surface")
     option("--weights-out", metavar="W.csv", type=Path, help="also write the mode weights")
     option("--landmarks-out", metavar="L.mrk.json", type=Path, help="also write the landmarks")
+    options.add_workers(command)
 
     command = options.add_command(group, validate)
     command.add_argument("atlas", metavar="ATLAS")
@@ -132,5 +134,6 @@ def add_commands(group: Any) -> None:
     command.add_argument(
         "--labels", metavar="DIR", help="independent labels, named like their scans"
     )
+    options.add_workers(command)
 
     bone_uses.add_commands(group)

@@ -23,6 +23,7 @@ from ctatlas.files.landmarks import read_landmarks, write_landmarks
 from ctatlas.files.meshes import MeshFile, write_surface
 from ctatlas.files.scans import find_scans
 from ctatlas.files.tables import write_table
+from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_atlas import Assessment, BoneFit
 from ctatlas.model.errors import InputError
@@ -175,6 +176,7 @@ def _check_outputs(mesh: Path, extras: Extras, inputs: list[Path]) -> None:
         check_output(extras.labels, inputs)
 
 
+@serial_algebra()
 def fit_files(
     atlas: str | Path,
     scans: Sequence[str | Path],

@@ -18,6 +18,7 @@ from ctatlas.files.bone_labels import read_regions
 from ctatlas.files.meshes import MeshFile, find_meshes, read_mesh
 from ctatlas.files.scans import read_scan
 from ctatlas.files.solvers import write_model
+from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.bone_settings import ExportSettings
 from ctatlas.model.cohort import distinct_names
@@ -74,6 +75,7 @@ def _with_patches(mesh: TetMesh, marked: TetMesh, patches: Mapping[str, Array]) 
     return replace(mesh, sets=replace(sets, patches={**sets.patches, **patches}))
 
 
+@serial_algebra()
 def export_files(
     meshes: Sequence[str | Path],
     out: str | Path,

@@ -18,9 +18,11 @@ from ctatlas.files.landmarks import read_landmarks
 from ctatlas.files.meshes import write_mesh
 from ctatlas.files.scans import read_scan
 from ctatlas.files.tables import read_table, write_table
+from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.jobs.progress import SILENT, Progress
-from ctatlas.model.bone_atlas import BoneAtlas, Iteration
+from ctatlas.model.bone_atlas import Assessment, BoneAtlas, Iteration
 from ctatlas.model.cohort import member_key
+from ctatlas.model.grid import Array
 from ctatlas.model.settings import BONE_DEFAULTS, BoneSettings
 from ctatlas.model.verdict import GOOD
 from ctatlas.studies.bone_batch import Extras, MeshFacts, write_fit
@@ -65,14 +67,16 @@ def _write_meshes(
 ) -> None:
     shapes = {**last.members, **last.held_out}
 
-    def write(key: str) -> None:
-        subject, scan = keyed[key], read_scan(keyed[key].scan)
-        path = folder / f"{subject.name}.vtu"
+    def write(task: tuple[BoneSubject, Array, Assessment]) -> None:
+        subject, points, assessment = task
+        scan, path = read_scan(subject.scan), folder / f"{subject.name}.vtu"
         extras = Extras(landmarks=Path("mrk.json") if atlas.anchors.names else None).beside(path)
-        fit = finished(atlas, scan, shapes[key], last.assessments[key], mirrored=subject.mirrored)
+        fit = finished(atlas, scan, points, assessment, mirrored=subject.mirrored)
         write_fit(fit, scan, path, extras)
 
-    progress.map(write, list(shapes), "Writing meshes")
+    tasks = [(keyed[key], points, last.assessments[key]) for key, points in shapes.items()]
+    with serial_algebra():
+        progress.spread(write, tasks, "Writing meshes")
 
 
 def _verdict(atlas: BoneAtlas, last: Iteration, key: str) -> tuple[str, str]:

@@ -108,13 +108,15 @@ def approximations(model: ShapeModel, shape: Array, vertices: Array | slice) -> 
     return apply_affine(np.linalg.inv(pose), estimates)
 
 
-def _residuals(atlas: BoneAtlas, history: Sequence[Iteration], number: int) -> Iterator[Residual]:
+def _residuals(
+    atlas: BoneAtlas, number: int, own: Iteration, last: Mapping[str, Array]
+) -> Iterator[Residual]:
     triangles, _ = outer_faces(atlas.mesh.elements)
     outer, inner = np.unique(triangles), _sampled(len(atlas.mesh.points_lps))
     vertices = np.concatenate([inner, outer[_sampled(len(outer))]])
-    model = ShapeModel.of(atlas.placed(list(history[number].members.values())))
+    model = ShapeModel.of(atlas.placed(list(own.members.values())))
     counts = _mode_counts(len(model.modes))
-    for truth, shapes in (("own", history[number].held_out), ("last", history[-1].held_out)):
+    for truth, shapes in (("own", own.held_out), ("last", last)):
         errors = []
         for shape in shapes.values():
             estimates = approximations(model, shape, vertices)[counts]
@@ -181,18 +183,21 @@ def _mode_qualities(model: ShapeModel, placed: Array, vertices: Array) -> Iterat
         )
 
 
+def _scored_shapes(history: Sequence[Iteration], key: str) -> dict[int, Array]:
+    """By iteration. Held-out subjects are scored at every one, and members at the last."""
+    shapes = {n: one.held_out[key] for n, one in enumerate(history) if key in one.held_out}
+    members = history[-1].members
+    return {len(history) - 1: members[key]} if key in members else shapes
+
+
 def _label_scores(
-    atlas: BoneAtlas, history: Sequence[Iteration], key: str, subject: BoneSubject, labels: Path
+    atlas: BoneAtlas, shapes: Mapping[int, Array], subject: BoneSubject, labels: Path
 ) -> Iterator[LabelScore]:
-    """Held-out subjects are scored at every iteration, and members at the last."""
     masks = read_subject_bones(
         labels, atlas.mesh.structures, mirrored=subject.mirrored, scan=subject.scan
     )
-    for number, iteration in enumerate(history):
-        shapes = iteration.held_out if subject.held_out else iteration.members
-        if key not in shapes or not (subject.held_out or iteration is history[-1]):
-            continue
-        points = apply_affine(MIRROR, shapes[key]) if subject.mirrored else shapes[key]
+    for number, shape in shapes.items():
+        points = apply_affine(MIRROR, shape) if subject.mirrored else shape
         for structure in (s for s in atlas.mesh.structures if s.value in masks):
             truth: Volume = masks[structure.value]
             index = truth.grid.to_index(np.concatenate([points, truth.grid.corners_lps()]))
@@ -212,9 +217,9 @@ def validate_bones(
 ) -> BoneValidation:
     """`labelled` gives, by key, the subjects with labels that the build did not use."""
     approximating, drawing, scoring = progress.split(3, 2, 2 if labelled else 0)
-    residuals = approximating.map(
-        lambda number: list(_residuals(atlas, history, number)),
-        range(len(history)),
+    residuals = approximating.spread(
+        lambda task: list(_residuals(atlas, *task)),
+        [(number, one, history[-1].held_out) for number, one in enumerate(history)],
         "Approximating",
     )
     drawing.report(0, "Drawing populations")
@@ -222,9 +227,9 @@ def validate_bones(
     placed = atlas.placed(list(last.members.values()))[:, vertices]
     populations = list(_populations(placed, [shape[vertices] for shape in last.held_out.values()]))
     modes = list(_mode_qualities(atlas.model, placed, vertices))
-    scores = scoring.map(
-        lambda item: list(_label_scores(atlas, history, item[0], *item[1])),
-        list((labelled or {}).items()),
+    scores = scoring.spread(
+        lambda task: list(_label_scores(atlas, *task)),
+        [(_scored_shapes(history, key), *own) for key, own in (labelled or {}).items()],
         "Comparing with labels",
     )
     return BoneValidation(
