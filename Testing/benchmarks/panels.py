@@ -97,7 +97,9 @@ def timings(atlas, scan):
 
     def slide(slider, value):
         """Up to the mapper's input. Drawing is the graphics card's work."""
-        slider.value = value
+        before = explore.shell.node.GetMesh().GetMTime()
+        slider.value = float(value)
+        assert explore.shell.node.GetMesh().GetMTime() > before
         explore.shell.node.GetDisplayNode().GetOutputMeshConnection().GetProducer().Update()
 
     timed("Cut slider", lambda value: slide(ui.depthSlider, value), range(10, 50))

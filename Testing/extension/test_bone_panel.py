@@ -71,6 +71,12 @@ def test_a_fit_lands_in_world_space_and_exports_in_lps(ready, tmp_path):
     in_scene = slicer.util.arrayFromModelPoints(model)
     assert written == pytest.approx(geometry.flipped(in_scene), abs=1e-3)
     assert "0.75" in text.partition(listed)[0]
+    ready.exporting.settings.widgets["order"].currentText = "quadratic"
+    ready.exporting.settings.widgets["format"].currentText = "vtu"
+    run(ready, ui.exportButton, tmp_path / "model")
+    assert ui.colourBox.currentText == "modulus_mpa"
+    ml = sum(float(row[1]) for row in cells(ui.verdictGrid))
+    assert enclosed_ml(ready.exploring.shell.node) == pytest.approx(ml, abs=0.2)
 
 
 def test_a_start_and_a_marked_defect_reach_the_fit(red, ready, user):
@@ -122,7 +128,10 @@ def test_sliders_move_the_mesh_and_its_density(ready, bone_atlas, space):
         assert enclosed_ml(explore.shell.node) == pytest.approx(expected.volumes_ml().sum())
     assert sum(not label.isHidden() for label, _ in explore.sliders) == bone_atlas.members - 1
 
-    ui.ctCheck.checked = True
+    press(ui.resetButton)
+    assert shown(ready)[0] == pytest.approx(mean_points, abs=1e-3)
+
+    first.value, ui.ctCheck.checked = 2, True
     explore.settings.widgets["spacing_mm"].value = 4
     run(ready, ui.instanceButton)
     model = ui.exportSelector.currentNode()
@@ -163,6 +172,12 @@ def test_label_preview_build_and_validate(red, bones, bone_folder, tmp_path):
     point = geometry.flipped(read_landmarks(bone_folder / "points.mrk.json").points_lps[0])
     red.click(point)
     slicer.app.applicationLogic().GetInteractionNode().SwitchToViewTransformMode()
+    press(ui.patchesButton)
+    patches, _source, name = editor()
+    top = np.zeros(bone_phantom(1).labels.array.shape, np.uint8)
+    top[np.argwhere(bone_phantom(1).labels.array == 8)[:, 0].max() - 3 :] = 1
+    key = patches.GetSegmentation().GetNthSegmentID(0)
+    slicer.util.updateSegmentBinaryLabelmapFromArray(top, patches, key, template)
     run(bones, bones.cohort.ui.fromSceneButton)
     run(bones, bones.cohort.ui.fromFolderButton, bone_folder / "scans")
     bones.cohort.set(s for s in bones.cohort.subjects if s.name not in ("p1", "p5"))
@@ -173,6 +188,7 @@ def test_label_preview_build_and_validate(red, bones, bone_folder, tmp_path):
     run(bones, ui.buildButton, tmp_path / "new")
     assert (bones.known.members, bones.known.held_out, len(bones.known.landmarks)) == (3, 1, 1)
     assert len(list((tmp_path / "meshes").glob("*mirrored.vtu"))) == 1
+    assert list(bones.known.patches) == [name]
     view = slicer.mrmlScene.GetFirstNodeByClass("vtkMRMLPlotViewNode")
     series = view.GetPlotChartNode().GetNthPlotSeriesNode(0)
     plotted = slicer.util.arrayFromTableColumn(series.GetTableNode(), "Change (mm)")
@@ -196,12 +212,16 @@ def test_a_population_is_drawn_analysed_and_exported(ready, tmp_path):
     ui.testEdit.text, ui.studyMeshesPath.currentPath = "sex", str(tmp_path / "people")
     assert ui.statisticsHint.text == "Choose the table that has these columns."
     ui.covariatesPath.currentPath = str(tmp_path / "covariates.csv")
+    ui.subjectsEdit.text = names[0]
     ready.analysing.settings.widgets["permutations"].value = 19
     run(ready, ui.statisticsButton, tmp_path / "study")
     assert ui.colourBox.currentText == "shape_effect_mm"
     ui.colourBox.currentText = "shape_p"
     assert 0 < shown(ready, "shape_p")[1].min() <= 1
     assert nodes("PlotChart")[0].GetNumberOfPlotSeriesNodes() == 2
+    choose(ui.shownSelector, slicer.util.getNode(f"{names[0]}.deviation"))
+    press(ui.showButton)
+    assert "shape_z" in ready.exploring.shell.names
 
     for name in names[2:]:
         (tmp_path / "people" / f"{name}.vtu").unlink()

@@ -7,6 +7,7 @@ from desktop.shapes import dice, load_phantom, mask
 from making import phantom
 from PySide6.QtWidgets import QDialogButtonBox
 
+from ctatlas.model.grid import affine_matrix
 from ctatlas.model.volume import Volume
 from ctatlas.scene import outputs
 
@@ -38,10 +39,20 @@ def test_a_table_from_a_spreadsheet_shows_each_rows_problem(organs, cohort_folde
 
     table.cohortGrid.selectRow(1)
     press(table.removeButton)
-    if statuses(organs)["cut"] == "ready":
-        run(organs, table.checkButton)
     assert "cut.nii.gz" in statuses(organs)["cut"]
     assert organs.ui.buildButton.toolTip == "Put right or remove: cut."
+
+
+def test_check_reads_the_voxels_of_files_and_nodes(organs, cohort_folder, tmp_path):
+    run(organs, organs.cohort.ui.fromFolderButton, cohort_folder)
+    _volume, labels = load_phantom(phantom(0), "misplaced", tmp_path)
+    shift = outputs.new_node("LinearTransform", "shift")
+    slicer.util.updateTransformMatrixFromArray(shift, affine_matrix(np.eye(3), (0, 0, 2000)))
+    labels.SetAndObserveTransformNodeID(shift.GetID())
+    run(organs, organs.cohort.ui.fromSceneButton)
+    assert run(organs, organs.cohort.ui.checkButton) == "Put right or remove: misplaced."
+    assert statuses(organs)["misplaced"].startswith("misplaced.seg.nrrd lies outside")
+    assert statuses(organs)["phantom_1"] == "ready"
 
 
 def test_the_scene_gives_each_scan_with_its_own_labels(organs, tmp_path):

@@ -15,7 +15,7 @@ from ctatlas.files.labels import list_outlines, read_masks
 from ctatlas.model.segments import on_grid
 from ctatlas.model.structure import structure_key
 from ctatlas.model.volume import Volume
-from ctatlas.scene import geometry, outputs, tables, views
+from ctatlas.scene import cohort, geometry, outputs, tables, views
 from ctatlas.studies.phantom import ORGANS
 
 LIVER = phantom(0).labels.array == 1
@@ -219,6 +219,12 @@ def test_build_from_scene_and_files_then_edit_the_points(organs, cohort_folder, 
     run(organs, ui.buildButton, tmp_path / "new.ctatlas")
     assert organs.known.control_points.points_lps[6] == pytest.approx(geometry.flipped(target))
     assert (tmp_path / "points" / "phantom_1.mrk.json").is_file()
+
+    organs.cohort.set(cohort.from_path(cohort_folder)[1:2])
+    settle(organs)
+    run(organs, ui.addCohortButton, tmp_path / "larger")
+    assert (organs.atlas.name, organs.known.members) == ("larger.ctatlas", 3)
+    assert describe_atlas(tmp_path / "new.ctatlas").members == 2
 
 
 def test_an_atlas_for_sharing_says_what_it_holds(ready, tmp_path):

@@ -34,6 +34,7 @@ class BonePanel(Panel[BoneSummary]):
             modes=len(summary.mode_deviations_mm),
             count=summary.members,
         )
+        text += " " + _("It holds the shape of each one's bones.")
         return text + ("" if summary.has_density else " " + _("It has no density."))
 
     def try_sample(self) -> None:

@@ -19,7 +19,9 @@ Node: TypeAlias = Any
 FLIP = np.diag([-1.0, -1.0, 1.0, 1.0])
 #: A transform that departs from an affine one by fewer voxels needs no resampling.
 _NEGLIGIBLE = 0.05
-_SAMPLES = 17
+_SAMPLES = 49
+#: A transform can be slow, above all in reverse. Between points so near it is taken as linear.
+_LATTICE_MM = 3
 
 
 def flipped(points: Array) -> Array:
@@ -80,9 +82,18 @@ def _resliced(volume: Volume, transform: Any, grid: Grid, *, labels: bool) -> Vo
     to_source.Concatenate(vtk_matrix(FLIP @ grid.index_to_lps))
     to_source.Concatenate(transform.GetInverse())
     to_source.Concatenate(vtk_matrix(volume.grid.lps_to_index @ FLIP))
+    steps = np.maximum(_LATTICE_MM // grid.spacing_mm, 1)
+    lattice = vtk.vtkTransformToGrid()
+    lattice.SetInput(to_source)
+    lattice.SetGridScalarTypeToFloat()
+    lattice.SetGridSpacing(steps)
+    lattice.SetGridExtent([end for n in np.array(grid.size) // steps for end in (0, int(n) + 1)])
+    lattice.Update()
+    sampled = vtk.vtkGridTransform()
+    sampled.SetDisplacementGridData(lattice.GetOutput())
     reslice = vtk.vtkImageReslice()
     reslice.SetInputData(to_image(volume, copy=False))
-    reslice.SetResliceTransform(to_source)
+    reslice.SetResliceTransform(sampled)
     reslice.SetInterpolationMode(0 if labels else 1)
     reslice.SetMirror(not labels)
     reslice.SetOutputOrigin(0, 0, 0)
