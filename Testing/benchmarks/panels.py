@@ -18,9 +18,6 @@ from desktop.views import SliceView, SpaceView
 from PIL import Image, ImageQt
 from PySide6 import QtWidgets
 
-from ctatlas.scene import inputs, scratch
-from ctatlas.scene.general import load_scan
-
 _PANEL, _VIEW = (450, 640), (330, 320)
 
 
@@ -87,6 +84,8 @@ def timed(what, action, values):
 
 
 def timings(atlas, scan):
+    from ctatlas.scene.general import load_scan
+
     space = SpaceView()
     panel = application.open_module("TetraMeshAtlas").panel
     ui, explore = panel.ui, panel.exploring
@@ -112,9 +111,6 @@ def timings(atlas, scan):
 
     volume = load_scan(scan)
     ui.scanSelector.setCurrentNode(volume)
-    with scratch.scratch() as folder:
-        size = " x ".join(map(str, volume.GetImageData().GetDimensions()))
-        timed(f"Copy a scan of {size}", lambda _: inputs.scan_file(volume, folder), range(3))
     for seconds in (0.1, 1, 3):
         press(ui.fitButton)
         until = time.monotonic() + seconds
@@ -125,14 +121,79 @@ def timings(atlas, scan):
         settle(panel)
 
 
+def large():
+    """The work that logic methods do inside Slicer, while it waits. The rest is the command's."""
+    from desktop.shapes import bent
+    from scipy.spatial import Delaunay
+
+    from ctatlas.files.labels import write_labels
+    from ctatlas.files.meshes import write_mesh
+    from ctatlas.model.grid import Grid
+    from ctatlas.model.mesh import TetMesh
+    from ctatlas.model.volume import Volume
+    from ctatlas.scene import cohort, database, inputs, outputs, scratch, shell, views
+    from ctatlas.studies.phantom import STRUCTURES, make_phantom
+
+    def once(what, action):
+        timed(what, lambda _: made.append(action()), [0])
+        return made.pop()
+
+    made, phantom = [], make_phantom(0, (2, 2, 2))
+    grid = Grid((512, 512, 1000), np.diag([0.75, 0.6, 0.46, 1]))
+    picks = np.ix_(
+        *(np.arange(n) * m // n for n, m in zip(grid.shape, phantom.scan.grid.shape, strict=True))
+    )
+    scan, labels = (Volume(part.array[picks], grid) for part in (phantom.scan, phantom.labels))
+    with scratch.scratch() as folder:
+        write_labels(labels, STRUCTURES, folder / "large.seg.nrrd")
+        volume = once("Make a volume node", lambda: outputs.volume_node(scan, "scan"))
+        once("Copy the scan", lambda: inputs.scan_file(volume, folder))
+        node = once(
+            "Load a result", lambda: outputs.segmentation_node(folder / "large.seg.nrrd", "l")
+        )
+        once("Show it, with surfaces", lambda: views.show_result(node, volume))
+        once("Go to a structure", lambda: views.jump_to_segment(node, "liver"))
+        once(
+            "Check it for a cohort",
+            lambda: cohort.check(cohort.Subject("s", volume, node), labelled=True),
+        )
+        once("Copy the segmentation", lambda: inputs.labels_file(node, folder))
+        once("Match the scan to its series", lambda: database.frame_of_series(volume, scan))
+        volume.SetAndObserveTransformNodeID(bent(volume).GetID())
+        once("Copy the scan under a spline", lambda: inputs.scan_file(volume, folder))
+
+        points = np.random.default_rng(0).random((150_000, 3)) * 200
+        elements = Delaunay(points).simplices
+        mesh = TetMesh(points, elements, np.full(len(elements), 7), STRUCTURES[6:7])
+        write_mesh(mesh, folder / "large.vtu", np.random.default_rng(0).random((len(elements), 10)))
+        model = once(
+            f"Load {len(elements)} elements", lambda: outputs.model_node(folder / "large.vtu", "m")
+        )
+        once("Their quality", lambda: shell.add_quality(model))
+        faces = once("Show them", lambda: shell.Shell.of(model))
+        once("Cut them", lambda: faces.cut("left", 0.5))
+        once("Copy the mesh", lambda: inputs.mesh_file(model, folder))
+
+
+def opening():
+    """In a process that has imported only what Slicer's own start does."""
+    for name in ("AbdominalAtlas", "TetraMeshAtlas"):
+        timed(f"Open {name}", application.open_module, [name])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pictures", type=Path, metavar="DIR")
     parser.add_argument("--time", type=Path, nargs=2, metavar=("BONE_ATLAS", "SCAN"))
+    parser.add_argument("--large", action="store_true", help="512 x 512 x 1000; a million elements")
     parser.add_argument("--cache", type=Path, help="keep the sample data there")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         application.start(Path(home), given.cache or Path(home))
+        if not given.pictures:
+            opening()
+        if given.large:
+            large()
         if given.pictures:
             pictures(given.pictures)
         if given.time:

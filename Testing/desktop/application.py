@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-import pydicom
 import slicer
 from PySide6 import QtCore, QtWidgets
 
@@ -64,6 +63,8 @@ class DicomDatabase:
     isOpen = True
 
     def __init__(self, folder):
+        import pydicom  # noqa: PLC0415 - the opening of a panel is timed without it
+
         self._headers = {
             str(path): pydicom.dcmread(path, stop_before_pixels=True)
             for path in sorted(folder.rglob("*"))

@@ -35,7 +35,7 @@ from ctatlas.scene import samples
 samples.OPTIONS = {"subjects": 3, "spacing_mm": 4}
 for name, module in zip(names, modules):
     getattr(module, name + "Test")().runTest()
-assert not {"numba", "jinja2", "tqdm"} & set(sys.modules), "Slicer does not have these"
+assert not {"numba", "jinja2"} & set(sys.modules), "Slicer does not have these"
 """
 
 

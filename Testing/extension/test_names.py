@@ -100,13 +100,16 @@ def test_the_forms_set_only_real_properties_and_constants(api):
     for widget in (w for form in FORMS for w in ElementTree.parse(form).iter("widget")):
         name = widget.attrib["class"]
         entries, base = ([], name) if name.startswith("Q") else lineage(api, name)
-        meta = getattr(QtWidgets, base).staticMetaObject
+        plain = type(base, (getattr(QtWidgets, base),), {})()
         constants = {
             f"{name}::{v}" for e in entries for k in e["enums"].values() for v in k["values"]
         }
         for setting in widget.findall("property"):
             key = setting.attrib["name"]
-            assert key in properties(entries) or meta.indexOfProperty(key) >= 0, (name, key)
+            assert key in properties(entries) or plain.metaObject().indexOfProperty(key) >= 0, (
+                name,
+                key,
+            )
             if (setting[0].text or "").startswith("ctk"):
                 assert set(setting[0].text.split("|")) <= constants
 
@@ -164,7 +167,7 @@ def test_every_option_of_the_command_is_passed_by_the_scene():
         if isinstance(function, ast.FunctionDef)
     ]
     # The panels show an atlas's facts and a quick check by themselves, and fill in presets.
-    # Subjects' own labels go into the cohort table.
+    # Subjects' own labels go into the cohort table. Clusters are for the command alone.
     otherwise = {("info",), ("demo",), ("check",)}
     lacking = []
     for words, options in commands(_parser()):
@@ -174,6 +177,10 @@ def test_every_option_of_the_command_is_passed_by_the_scene():
             name = option.removeprefix("--").replace("-", "_")
             in_settings = name in declared | {"method"} and "settings=" in text
             in_extras = name.endswith("_out") and "_extras(" in text
-            if not (name in ("help", "quiet", "subject_labels") or in_settings or in_extras):
+            if not (
+                name in ("help", "quiet", "subject_labels", "jobs", "scheduler")
+                or in_settings
+                or in_extras
+            ):
                 lacking += [] if re.search(rf"\b{name}=|'{name}':", text) else [(*words, option)]
     assert lacking == []

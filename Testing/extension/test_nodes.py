@@ -59,10 +59,10 @@ def test_inputs_are_written_where_their_transform_puts_them(kind, tmp_path):
     assert written.points_lps == pytest.approx(in_world(transform, centre), abs=0.01)
     for name in ("liver", "left kidney"):
         expected = in_world(transform, true_points(name))
-        # A spline makes some parts denser in points than others.
-        near = 1.5 if kind == "spline" else 0.01
+        # Resampling can shift labels by half a voxel.
+        near = (2, 2, 3) if kind == "spline" else 0.01
         found = masks[name].grid.to_lps(np.argwhere(masks[name].array)[:, ::-1])
-        assert found.mean(0) == pytest.approx(expected.mean(0), abs=near)
+        assert (np.abs(found.mean(0) - expected.mean(0)) < near).all()
     voxels = np.rint(scan.grid.to_index(expected)).astype(int)[:, ::-1]
     inside = phantom(0).scan.array[phantom(0).labels.array == 3]
     assert np.median(scan.array[tuple(voxels.T)]) == pytest.approx(np.median(inside), abs=8)

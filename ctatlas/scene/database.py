@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pydicom
 import slicer
-from pydicom.errors import InvalidDicomError
-from scipy.ndimage import map_coordinates
 
 from ctatlas.model.errors import InputError
 from ctatlas.model.volume import Volume
@@ -18,7 +15,6 @@ from ctatlas.scene import geometry
 from ctatlas.scene.geometry import Node
 
 _MODALITY, _PATIENT_ID, _DESCRIPTION, _NUMBER = "0008,0060", "0010,0020", "0008,103E", "0020,0011"
-_SERIES_UID = pydicom.tag.Tag("SeriesInstanceUID")
 _SAMPLES = 20_000
 
 
@@ -50,12 +46,16 @@ def _database() -> Node:
 
 
 def _referenced(labels: str) -> set[str]:
+    import pydicom  # noqa: PLC0415 - it would slow the opening of a panel
+
     tags = ["ReferencedFrameOfReferenceSequence", "ReferencedSeriesSequence"]
     try:
         header = pydicom.dcmread(labels, stop_before_pixels=True, specific_tags=tags)
-    except (OSError, InvalidDicomError):
+    except (OSError, pydicom.errors.InvalidDicomError):
         return set()
-    return {str(element.value) for element in header.iterall() if element.tag == _SERIES_UID}
+    return {
+        str(element.value) for element in header.iterall() if element.keyword == "SeriesInstanceUID"
+    }
 
 
 def _series(uid: str) -> Series:
@@ -105,6 +105,8 @@ def source_series(volume: Node) -> Path | None:
 
 def _mismatch(shown: Volume, points_lps: Node, values: Node) -> float:
     """The share of the series' variance that the volume does not explain."""
+    from scipy.ndimage import map_coordinates  # noqa: PLC0415 - as above
+
     inside = shown.grid.contains(points_lps)
     if inside.sum() < _SAMPLES / 100 or not values[inside].var():
         return np.inf

@@ -87,7 +87,7 @@ def labels_file(
     segmentation = copy.GetSegmentation()
     layers = [segmentation.GetLayerDataObject(n) for n in range(segmentation.GetNumberOfLayers())]
     layers = [layer for layer in layers if layer and not layer.IsEmpty()]
-    if not any(layer.GetScalarRange()[1] for layer in layers):
+    if not any(vtk_to_numpy(layer.GetPointData().GetScalars()).any() for layer in layers):
         raise InputError(f"{node.GetName()} is empty. Draw its segments in the Segment Editor.")
     if node.GetParentTransformNode() is not frame:
         segmentation.SetConversionParameter("Reference image geometry", "")
