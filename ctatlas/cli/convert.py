@@ -9,7 +9,6 @@ from typing import Any
 import ctatlas
 from ctatlas.cli import options
 from ctatlas.cli.display import progress_bar
-from ctatlas.model.segments import volume_ml
 
 
 def check(arguments: Namespace) -> int:
@@ -44,7 +43,7 @@ def convert(arguments: Namespace) -> None:
             progress=progress,
         )
     for segment in segments:
-        print(f"{segment.value:5}  {segment.name:24} {volume_ml(segment.mask):9.1f} ml")
+        print(f"{segment.value:5}  {segment.name:24} {segment.volume_ml:9.1f} ml")
     print(f"Written: {arguments.output}")
 
 

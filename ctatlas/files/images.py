@@ -229,7 +229,7 @@ def read_image(path: Path, convert: Callable[[Array], Array] = np.asarray) -> Vo
     return Volume(gathered(map(convert, stored), len(stored)), file.grid)
 
 
-def check_writable(path: Path, grid: Grid | None = None) -> None:
+def check_writable(path: Path) -> None:
     """Refuse a name whose format is unknown."""
     if not image_ending(path) or not path.name.endswith(image_ending(path)):
         raise InputError(f"{path} has no known ending. End it in {', '.join(ENDINGS)}.")

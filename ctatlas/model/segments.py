@@ -24,6 +24,10 @@ class Segment:
     mask: Volume | None
     note: str = ""
 
+    @property
+    def volume_ml(self) -> float:
+        return volume_ml(self.mask)
+
 
 def window_in(mask: Volume, grid: Grid) -> Window:
     return grid.window_around(mask.grid.corners_lps())
