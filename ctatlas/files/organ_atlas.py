@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -20,10 +20,11 @@ from ctatlas.model.mesh import Landmarks
 from ctatlas.model.settings import OrganSettings
 from ctatlas.model.structure import Structure
 from ctatlas.model.transform import Transform
-from ctatlas.model.volume import HuRange, Volume
+from ctatlas.model.volume import FULL_HU, HuRange, Volume
 
 KIND = "ctatlas organ atlas"
 FORMAT_VERSION = 1
+_FARTHEST_MM = 1e5
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,10 @@ def organ_summary(reader: Reader) -> OrganSummary:
         len(manifest["members"]),
         manifest["reference"],
         bool(manifest["simulated"]),
-        {Structure(s["name"], int(s["value"])): s["volumes_ml"] for s in manifest["structures"]},
+        {
+            Structure(s["name"], int(s["value"])): [*map(float, s["volumes_ml"])]
+            for s in manifest["structures"]
+        },
         Landmarks(names, np.array(points["points_lps"], float).reshape(len(names), 3)),
     )
 
@@ -126,7 +130,9 @@ def _scalar(volume: Volume) -> Volume:
 def _member(reader: Reader, entry: dict[str, Any]) -> Member:
     field = entry["displacement"] and reader.volume(entry["displacement"])
     affine = np.array(entry["affine"], float).reshape(4, 4)
-    if (field and field.array.shape[3:] != (3,)) or not 1e-3 < np.linalg.det(affine) < 1e3:
+    stretches = np.linalg.svd(affine[:3, :3], compute_uv=False)
+    sane = 0.1 < stretches[2] <= stretches[0] < 10 and np.abs(affine).max() < _FARTHEST_MM
+    if not sane or (field and field.array.shape[3:] != (3,)):
         raise ValueError("a member's transform is impossible")
     masks = {name: _scalar(reader.volume(mask)) for name, mask in entry["masks"].items()}
     image, thumbnail = (_scalar(reader.volume(entry[part])) for part in ("image", "thumbnail"))
@@ -188,7 +194,9 @@ def _checked(atlas: OrganAtlas) -> OrganAtlas:
     if not (
         0 < len(names) == len(set(values)) == len(values)
         and 0 < min(values) <= max(values) < 2**16
-        and atlas.hu[0] < atlas.hu[1]
+        and FULL_HU[0] <= atlas.hu[0] < atlas.hu[1] <= FULL_HU[1]
+        and all(0 <= sign < 1e6 for norm in atlas.norms.values() for sign in astuple(norm))
+        and np.abs(atlas.control_points.points_lps).max() < _FARTHEST_MM
         and all(set(member.masks) <= names for member in atlas.members)
         and len(thumbnails) <= 1
         and all(len(shape) == 2 for shape in widths)

@@ -11,6 +11,7 @@ from ctatlas.imaging.filters import blur
 from ctatlas.imaging.masks import pasted, window_of
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.atlas import OrganAtlas
+from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array
 from ctatlas.model.volume import Volume
 from ctatlas.organs.bayes import classify
@@ -72,7 +73,10 @@ def correct(
         evidence = gather_evidence(image, priors, classified, name)
         probability, at = priors[name].probability, evidence.doubtful()
         layers = _for_structure(atlas.corrector, names.index(name), len(names))
-        learned = predict(layers, voxel_features(evidence, at).T).clip(-SURE, SURE)
+        features = voxel_features(evidence, at)
+        if len(features) + 1 != len(layers[0]):
+            raise InputError("The atlas's correction does not fit its structures. Build it again.")
+        learned = predict(layers, features.T).clip(-SURE, SURE)
         expected = probability.array.take(at)
         odds = np.full(probability.grid.shape, -SURE, np.float32)
         odds.put(
