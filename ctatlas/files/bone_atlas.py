@@ -18,7 +18,7 @@ from ctatlas.model.mesh import Anchors, MeshSets, TetMesh, outer_faces
 from ctatlas.model.settings import BoneSettings
 from ctatlas.model.shapes import ShapeModel
 from ctatlas.model.structure import Structure
-from ctatlas.model.verdict import Verdict
+from ctatlas.model.verdict import STATES, Verdict
 
 KIND = "ctatlas bone atlas"
 FORMAT_VERSION = 1
@@ -113,6 +113,12 @@ def save_bone_atlas(atlas: BoneAtlas, path: str | Path, history: Sequence[Iterat
         )
 
 
+def _within(value: Any, low: float, high: float) -> float:
+    if not low <= float(value) <= high:
+        raise ValueError(f"{value} is out of range")
+    return float(value)
+
+
 def bone_summary(reader: Reader) -> BoneSummary:
     manifest = reader.checked(KIND, FORMAT_VERSION, "ctatlas bones build")
     history = manifest["history"]
@@ -120,17 +126,17 @@ def bone_summary(reader: Reader) -> BoneSummary:
         manifest["format_version"],
         BoneSettings(**manifest["settings"]),
         tuple(Structure(s["name"], int(s["value"])) for s in manifest["structures"]),
-        manifest["vertices"],
-        manifest["elements"],
-        manifest["members"],
+        int(_within(manifest["vertices"], 4, 1e8)),
+        int(_within(manifest["elements"], 1, 1e8)),
+        int(_within(manifest["members"], 1, 1e8)),
         len(history[-1]["held_out"]["keys"]) if history else 0,
-        history[-1]["failures"] if history else {},
-        tuple(Change(**one["change"]) for one in history if one["change"]),
-        tuple(manifest["mode_deviations_mm"]),
-        tuple(manifest["landmarks"]),
-        tuple(name for name, _ in manifest["sets"]["patches"]),
+        dict(history[-1]["failures"]) if history else {},
+        tuple(Change(*map(float, one["change"].values())) for one in history if one["change"]),
+        tuple(_within(size, 1e-9, 1e6) for size in manifest["mode_deviations_mm"]),
+        tuple(map(str, manifest["landmarks"])),
+        tuple(str(name) for name, _ in manifest["sets"]["patches"]),
         "density" in manifest["arrays"],
-        tuple(manifest["density_deviations_hu"]),
+        tuple(map(float, manifest["density_deviations_hu"])),
         bool(manifest["simulated"]),
     )
 
@@ -169,22 +175,30 @@ def load_bone_atlas(path: str | Path) -> BoneAtlas:
         anchors.on(points).points_lps.reshape(len(anchors.names), 3)
         (low, high), density = manifest["hu"], arrays.get("density")
         coefficients = math.comb(summary.settings.degree + 3, 3)
+        around = reader.volume(manifest["surroundings"])
+        if around.array.ndim != 3 or around.grid.contains(points).mean() < 0.5:
+            raise ValueError("its image does not fit its mesh")
+        _within(np.ptp(points, axis=0).max() / around.grid.spacing_mm[0], 1, 1000)
         return BoneAtlas(
             summary.settings,
             mesh,
             ShapeModel(arrays["mean"].reshape(points.shape), modes, np.array(deviations, float)),
             None if density is None else density.reshape(len(elements), coefficients),
-            (float(low), float(high)),
-            reader.volume(manifest["surroundings"]),
+            (_within(low, -1024, 0), _within(high, 50, 4000)),
+            around,
             arrays["profiles"].reshape(surface, 2 * PROFILE_REACH + 1),
-            float(manifest["profile_step_mm"]),
+            _within(manifest["profile_step_mm"], 0.05, 20),
             anchors,
             summary.members,
-            float(manifest["voxel_mm"]),
+            _within(manifest["voxel_mm"], 0.001, 50),
             Usual(*arrays["usual"].reshape(2, surface)) if "usual" in arrays else None,
             *_density_models(arrays, len(elements), len(modes)),
             summary.simulated,
         )
+
+
+def _verdict(saved: Sequence[Any]) -> Verdict:
+    return Verdict(STATES[STATES.index(saved[0])], str(saved[1]))
 
 
 def load_history(path: str | Path) -> list[Iteration]:
@@ -202,7 +216,7 @@ def load_history(path: str | Path) -> list[Iteration]:
                 keyed(one["held_out"], summary.vertices, 3),
                 one["failures"],
                 one["change"] and Change(**one["change"]),
-                {key: tuple(Verdict(*v) for v in own) for key, own in one["verdicts"].items()},
+                {key: tuple(map(_verdict, own)) for key, own in one["verdicts"].items()},
                 keyed(one["densities"], summary.elements),
             )
             for one in reader.manifest["history"]
