@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from slicer.i18n import tr as _
 
 from AbdominalAtlasLib.atlas_tab import AtlasTab
@@ -12,8 +10,6 @@ from AbdominalAtlasLib.register_tab import RegisterTab
 from AbdominalAtlasLib.segment_tab import SegmentTab
 from ctatlas.files.organ_atlas import OrganSummary
 from ctatlas.panels.panel import Panel
-from ctatlas.scene import outputs, samples
-from ctatlas.scene.cohort import Subject
 from ctatlas.scene.results import Found
 
 
@@ -30,15 +26,5 @@ class OrganPanel(Panel[OrganSummary]):
         text = _("{names}; from {count} scans.").format(names=names, count=summary.members)
         return text + (" " + _("It holds their images.") if summary.holds_images else "")
 
-    def try_sample(self) -> None:
-        def done(made: tuple[Path, list[Subject], Found]) -> None:
-            atlas, subjects, found = made
-            self.use_atlas(atlas)
-            if not self.cohort.subjects:
-                self.cohort.set(subjects)
-                self.ui.structuresEdit.text = ", ".join(s.name for s in self.known.volumes_ml)
-            self.ui.scanSelector.setCurrentNode(outputs.source_of(found.node))
-            self.ui.tabs.setCurrentWidget(self.ui.segmentTab)
-            self.segmenting.show(found)
-
-        self.runner.start(samples.organ_sample(), done)
+    def show_found(self, found: Found) -> None:
+        self.segmenting.show(found)

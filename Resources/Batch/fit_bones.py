@@ -3,8 +3,15 @@
 Slicer --no-splash --no-main-window --python-script fit_bones.py ATLAS OUT SCAN...
 """
 
-from ctatlas.scene.batch import batch_parser, run_and_exit
-from TetraMeshAtlas import TetraMeshAtlasLogic
+import slicer
+
+try:
+    from ctatlas.scene.batch import batch_parser, run_and_exit
+    from TetraMeshAtlas import TetraMeshAtlasLogic
+except ImportError:
+    # Without a window, a Slicer that is not told to exit runs for ever.
+    slicer.util.exit(3)
+    raise
 
 parser, logic = batch_parser(__doc__), TetraMeshAtlasLogic()
 parser.add_argument("--keep-labels", action="store_true", help="also write a segmentation")

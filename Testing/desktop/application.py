@@ -21,7 +21,7 @@ class Application:
         self.cachePath = str(cache_folder)
         self.temporaryPath = str(home / "temporary")
         self.slicerUserSettingsFilePath = str(home / "settings" / "Slicer.ini")
-        self._started, self._status = [], None
+        self._started, self._status, self._database = [], None, None
 
     def applicationLogic(self):
         return boot()
@@ -33,11 +33,11 @@ class Application:
         assert signal == "startupCompleted()"
         self._started.append(slot)
 
+    def dicomDatabase(self):
+        return self._database
+
     def exit(self, status):
         self._status = status
-
-    def processEvents(self):
-        QtWidgets.QApplication.processEvents()
 
     def testingEnabled(self):
         return False
@@ -158,10 +158,10 @@ class SampleDataLogic:
 
     @classmethod
     def registerCustomSampleDataSource(
-        cls, *, category, sampleName, uris, thumbnailFileName, customDownloader
+        cls, *, category, sampleName, uris, fileNames, thumbnailFileName, customDownloader
     ):
-        # Slicer takes the length of `uris`, and calls the downloader with the source.
-        assert len(uris) >= 0
+        # Slicer compares the lengths, and calls the downloader with the source.
+        assert len(uris) == len(fileNames)
         assert Path(thumbnailFileName).is_file()
         cls.sources[category, sampleName] = lambda: customDownloader(None)
 
@@ -196,7 +196,7 @@ def start(home, cache_folder):
     install().setOrganizationName("CTAtlas tests")
     QtCore.QSettings.setDefaultFormat(QtCore.QSettings.IniFormat)
     QtCore.QSettings.setPath(QtCore.QSettings.IniFormat, QtCore.QSettings.UserScope, str(home))
-    slicer.app, slicer.dicomDatabase, user = Application(home, cache_folder), None, User()
+    slicer.app, user = Application(home, cache_folder), User()
     slicer.util.messageBox, slicer.util.selectModule = user.messageBox, user.selectModule
     slicer.util.mainWindow = lambda: None
     slicer.mrmlScene.Clear()

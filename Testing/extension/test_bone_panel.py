@@ -61,6 +61,11 @@ def test_a_fit_lands_in_world_space_and_exports_in_lps(ready, tmp_path):
     red = slicer.mrmlScene.GetSingletonNode("Red", "vtkMRMLSliceNode")
     assert red.GetSliceOffset() == pytest.approx(world[2], abs=5)
 
+    bundle = str(tmp_path / "scene.mrb")
+    assert slicer.mrmlScene.WriteToMRB(bundle)
+    slicer.mrmlScene.Clear()
+    assert slicer.mrmlScene.ReadFromMRB(bundle, False)
+    assert len(cells(ui.verdictGrid)) == 3
     model = ui.exportSelector.currentNode()
     ready.exporting.settings.widgets["order"].currentText = "linear"
     ui.slopeSpin.value, ui.interceptSpin.value = 0.75, -5

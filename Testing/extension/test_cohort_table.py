@@ -108,7 +108,7 @@ def test_label_loads_the_labels_that_a_subject_has(organs, cohort_folder):
 def test_the_dicom_database_offers_each_ct_with_its_contours(organs, hospital):
     table = organs.cohort.ui
     assert "no DICOM database" in refused(organs, table.fromDatabaseButton)
-    slicer.dicomDatabase = application.DicomDatabase(hospital)
+    slicer.app._database = application.DicomDatabase(hospital)
     run(organs, table.fromDatabaseButton)
     picker = organs.cohort.picker.ui
     assert [row[0] for row in cells(picker.seriesGrid)] == ["P1", "P2"]

@@ -101,3 +101,10 @@ def test_the_bone_script_exits_with_a_true_status(script, bone_folder, tmp_path,
     assert script("fit_bones.py", tmp_path / "lost.ctatlas", tmp_path / "out", scan) == 2
     assert "lost.ctatlas" in capsys.readouterr().err
     assert script("fit_bones.py", "too few") == 2
+
+
+def test_a_script_exits_slicer_even_without_the_extension(script, monkeypatch):
+    monkeypatch.setitem(sys.modules, "AbdominalAtlas", None)
+    with pytest.raises(ImportError):
+        script("segment_organs.py")
+    assert slicer.app._status == 3

@@ -73,7 +73,7 @@ def test_imitated_widgets_offer_nothing_that_the_real_ones_lack(api, name):
 def test_the_imitated_application_and_modules_are_real(api):
     entries, _base = lineage(api, "qSlicerApplication")
     assert public(slicer.app) <= set(properties(entries))
-    from_qt = {"applicationName", "connect", "exit", "processEvents"}
+    from_qt = {"applicationName", "connect", "exit"}
     # slicerqt.py adds this one in Python.
     methods = public(application.Application) - from_qt - {"testingEnabled"}
     assert methods <= members(entries, "slots", "invokables")

@@ -8,7 +8,9 @@ from making import phantom
 from ctatlas import InputError, read_landmarks
 from ctatlas.files.images import read_image
 from ctatlas.files.labels import list_outlines, read_masks
+from ctatlas.model.grid import Grid, affine_matrix
 from ctatlas.model.mesh import Landmarks
+from ctatlas.model.volume import Volume
 from ctatlas.scene import database, geometry, inputs, outputs
 
 
@@ -63,25 +65,35 @@ def test_inputs_are_written_where_their_transform_puts_them(kind, tmp_path):
         near = (2, 2, 3) if kind == "spline" else 0.01
         found = masks[name].grid.to_lps(np.argwhere(masks[name].array)[:, ::-1])
         assert (np.abs(found.mean(0) - expected.mean(0)) < near).all()
-    voxels = np.rint(scan.grid.to_index(expected)).astype(int)[:, ::-1]
-    inside = phantom(0).scan.array[phantom(0).labels.array == 3]
-    assert np.median(scan.array[tuple(voxels.T)]) == pytest.approx(np.median(inside), abs=8)
+    liver = np.rint(scan.grid.to_index(in_world(transform, true_points("liver")))).astype(int)
+    inside = phantom(0).scan.array[phantom(0).labels.array == 1]
+    assert np.median(scan.array[tuple(liver.T[::-1])]) == pytest.approx(np.median(inside), abs=4)
     assert (kind == "spline") != np.array_equal(scan.array, phantom(0).scan.array)
     assert volume.GetParentTransformNode() is labels.GetParentTransformNode() is transform
     assert np.array_equal(slicer.util.arrayFromVolume(volume), phantom(0).scan.array)
     assert np.array_equal(mask(labels, "liver", volume), before)
 
 
-def test_a_bent_scan_is_not_padded_so_that_a_cut_still_shows(tmp_path):
-    scan = phantom(0).scan
-    node = outputs.volume_node(type(scan)(np.full_like(scan.array, 100), scan.grid), "solid")
-    node.SetAndObserveTransformNodeID(bent(node).GetID())
+@pytest.mark.parametrize("inverted", [False, True])
+def test_every_voxel_of_a_bent_scan_comes_from_its_true_place(inverted):
+    """So none is padding, which would hide that the field of view cuts an organ."""
+    grid = Grid((150, 140, 40), affine_matrix(np.diag([0.8, -0.8, 3]), (5, 60, -20)))
+    slope = np.array([1, 2, -1.5])
+    node = outputs.volume_node(Volume((grid.points_lps() @ slope).astype("f4"), grid), "ramp")
+    transform = bent(node)
+    if inverted:
+        transform.Inverse()
+    node.SetAndObserveTransformNodeID(transform.GetID())
     world = geometry.transformed(geometry.own_volume(node), geometry.to_frame(node))
-    assert (world.array == 100).all()
-    back = geometry.carried(world.grid.corners_lps(), geometry.to_frame(node).GetInverse())
-    assert np.abs(scan.grid.to_index(back) - np.array(scan.grid.size) / 2 + 0.5).max(
-        axis=0
-    ) == pytest.approx(np.array(scan.grid.size) / 2, abs=2)
+    some = np.s_[::3, ::7, ::7]
+    back = transform.GetTransformFromParent().TransformPoint
+    points = geometry.flipped(world.grid.points_lps()[some].reshape(-1, 3))
+    sources = geometry.flipped(np.array([back(point) for point in points]))
+    assert grid.contains(sources).mean() > 0.98
+    errors = np.abs(world.array[some].ravel() - sources @ slope)
+    assert np.percentile(errors, 90) < 0.05
+    assert errors.max() < 4
+    assert world.array.size > 0.6 * np.prod(grid.size)
 
 
 def test_overlapping_segments_are_all_kept(tmp_path):

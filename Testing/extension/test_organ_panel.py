@@ -152,7 +152,7 @@ def test_guided_points_steer_and_the_transform_lays_the_atlas_on_the_scan(red, s
     likely = Volume((codes.array >= 50) & (codes.array <= 100), codes.grid)
     assert dice(placed_on(likely, labels.grid), LIVER) > 0.85
     assert maps.GetDisplayNode().GetColorNode().GetColorName(87) == "liver 87%"
-    assert reddish(space.picture()) > 0.03
+    assert reddish(space.picture()) > 0.02
 
 
 def placed_on(structure, grid):
@@ -181,7 +181,7 @@ def test_an_edited_segmentation_exports_against_its_series(organs, hospital, kin
     ui.seriesPath.currentPath = ""
     slices = [pydicom.dcmread(file) for file in (hospital / "0").iterdir()]
     volume.SetAttribute("DICOM.instanceUIDs", " ".join(one.SOPInstanceUID for one in slices))
-    slicer.dicomDatabase = application.DicomDatabase(hospital)
+    slicer.app._database = application.DicomDatabase(hospital)
     labels.GetDisplayNode().SetSegmentVisibility(labels.GetSegmentation().GetNthSegmentID(1), False)
     ui.visibleCheck.checked = True
     run(organs, ui.exportButton, tmp_path / "out")

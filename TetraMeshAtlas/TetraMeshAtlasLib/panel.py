@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from slicer.i18n import tr as _
 
 from ctatlas.files.bone_atlas import BoneSummary
 from ctatlas.panels.panel import Panel
-from ctatlas.scene import outputs, samples
-from ctatlas.scene.cohort import Subject
 from ctatlas.scene.results import Found
 from TetraMeshAtlasLib.build_tab import BuildTab
 from TetraMeshAtlasLib.explore_tab import ExploreTab
@@ -37,15 +33,5 @@ class BonePanel(Panel[BoneSummary]):
         text += " " + _("It holds the shape of each one's bones.")
         return text + ("" if summary.has_density else " " + _("It has no density."))
 
-    def try_sample(self) -> None:
-        def done(made: tuple[Path, list[Subject], Found]) -> None:
-            atlas, subjects, found = made
-            self.use_atlas(atlas)
-            if not self.cohort.subjects:
-                self.cohort.set(subjects)
-                self.ui.structuresEdit.text = ", ".join(s.name for s in self.known.structures)
-            self.ui.scanSelector.setCurrentNode(outputs.source_of(found.node))
-            self.ui.tabs.setCurrentWidget(self.ui.fitTab)
-            self.fitting.show(found)
-
-        self.runner.start(samples.bone_sample(), done)
+    def show_found(self, found: Found) -> None:
+        self.fitting.show(found)

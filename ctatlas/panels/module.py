@@ -36,6 +36,7 @@ def introduce(module: Any, title: str, about: str, paper: str) -> None:
             category="CTAtlas",
             sampleName=f"{module.moduleName}Phantoms",
             uris=[],
+            fileNames=[],
             thumbnailFileName=module.resourcePath(f"Icons/{module.moduleName}.png"),
             customDownloader=load,
         )

@@ -16,6 +16,7 @@ from ctatlas.panels.form import Form, Widget, load_ui, path_in
 from ctatlas.panels.guide import Guide
 from ctatlas.panels.runner import AMBER, RED, Runner
 from ctatlas.scene import outputs, results, views
+from ctatlas.scene.cohort import Subject
 from ctatlas.scene.general import summary_of
 from ctatlas.scene.geometry import Node
 from ctatlas.scene.scratch import remove_stale
@@ -38,6 +39,8 @@ class Panel(Generic[Summary]):
 
     #: What `describe_atlas` returns for this module's atlases.
     summary_kind: ClassVar[type]
+    #: The `CohortTable`, which `build` makes.
+    cohort: Any
 
     def __init__(self, form_file: str, layout: Widget, logic: Any) -> None:
         self.logic, self.ui = logic, load_ui(form_file, layout)
@@ -76,8 +79,22 @@ class Panel(Generic[Summary]):
     def describe(self, summary: Summary) -> str:
         raise NotImplementedError
 
-    def try_sample(self) -> None:
+    def show_found(self, found: results.Found) -> None:
         raise NotImplementedError
+
+    def try_sample(self) -> None:
+        def done(made: tuple[Path, list[Subject], results.Found]) -> None:
+            atlas, subjects, found = made
+            self.use_atlas(atlas)
+            if not self.cohort.subjects:
+                self.cohort.set(subjects)
+                names = (row["structure"] for row in results.verdicts(found.node))
+                self.ui.structuresEdit.text = ", ".join(names)
+            self.ui.scanSelector.setCurrentNode(outputs.source_of(found.node))
+            self.ui.tabs.currentIndex = 0
+            self.show_found(found)
+
+        self.runner.start(self.logic.sample.steps(), done)
 
     def enter(self) -> None:
         if not self.ui.scanSelector.currentNode():

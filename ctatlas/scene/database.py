@@ -40,9 +40,9 @@ class Series:
 
 
 def _database() -> Node:
-    if not slicer.dicomDatabase or not slicer.dicomDatabase.isOpen:
-        raise InputError("Slicer has no DICOM database yet. Import scans in the DICOM module.")
-    return slicer.dicomDatabase
+    """None unless it is open."""
+    database = slicer.app.dicomDatabase()
+    return database if database and database.isOpen else None
 
 
 def _referenced(labels: str) -> set[str]:
@@ -70,6 +70,8 @@ def _series(uid: str) -> Series:
 def series_by_patient() -> Iterator[list[Series]]:
     """A CT series comes once for each set of contours on it, or once without any."""
     database = _database()
+    if not database:
+        raise InputError("Slicer has no DICOM database yet. Import scans in the DICOM module.")
     for patient in database.patients():
         kinds: dict[str, list[str]] = {"CT": [], "RTSTRUCT": [], "SEG": []}
         for study in database.studiesForPatient(patient):
@@ -92,9 +94,9 @@ def series_by_patient() -> Iterator[list[Series]]:
 def source_files(volume: Node) -> tuple[Path, ...]:
     """The slices that the DICOM module loaded the volume from, if they are all still there."""
     instances = (volume.GetAttribute("DICOM.instanceUIDs") or "").split()
-    if not instances or not slicer.dicomDatabase or not slicer.dicomDatabase.isOpen:
+    if not instances or not _database():
         return ()
-    files = tuple(Path(slicer.dicomDatabase.fileForInstance(uid)) for uid in instances)
+    files = tuple(Path(_database().fileForInstance(uid)) for uid in instances)
     return files if all(file.is_file() for file in files) else ()
 
 
