@@ -154,6 +154,13 @@ def test_markups_start_a_fit_in_a_pose_that_is_not_searched(bone_folder, bone_fi
     assert np.linalg.norm(found - apply_affine(turn, bone_fit.mesh.points_lps), axis=1).mean() < 2
 
 
+def test_a_prone_patient_under_a_supine_header_gets_the_same_mesh(bone_atlas, bone_fit):
+    turn = np.diag([-1.0, -1, 1, 1])
+    fit = ctatlas.fit_bones(bone_atlas, moved(bone_phantom(0).scan, turn))
+    apart = fit.mesh.points_lps - apply_affine(turn, bone_fit.mesh.points_lps)
+    assert np.linalg.norm(apart, axis=1).mean() < 1.5
+
+
 def test_unusable_starting_points_are_refused(bone_atlas, bone_fit):
     names, points = bone_fit.landmarks.names, bone_fit.landmarks.points_lps
     for given, cause in (

@@ -40,6 +40,8 @@ Registration = Callable[[Pyramid, Pyramid, Transform, Sequence[Round]], Transfor
 REGISTRATIONS: dict[str, Registration] = {"blocks": register_dense, "demons": register_demons}
 
 MARGIN_MM = 30.0
+#: In its worst bone a good fit reaches 0.7 or more, and one to another part of the body about 0.4.
+LEAST_AGREEMENT = 0.6
 MIRROR = np.diag([-1.0, 1, 1, 1])
 
 #: Bones differ more smoothly than soft organs, and a joint that is too narrow to see in coarse
@@ -63,6 +65,7 @@ _SHARPENING = 0.75
 #: The range that is then left, and the range of the descriptors that it is spread over.
 _BONE_HU, _SHOWN_AS = (50.0, 280.0), (-125.0, 400.0)
 _BOWEL_HU = 500.0
+_HALF_TURNS = [2 * np.diag(axis) - np.eye(3) for axis in np.eye(3)]
 _MOST_VERTICES = 10_000
 #: Of a bone that shows less of its surface than this, the edge says nothing about the whole fit.
 _LEAST_SEEN = 0.1
@@ -145,11 +148,11 @@ class Fitter:
     def _scaled(self, rounds: Sequence[Round]) -> list[Round]:
         return [replace(r, spacing_mm=r.spacing_mm * self._voxel_mm) for r in rounds]
 
-    def _similarity(self, scan: Volume, hu: HuRange) -> Array:
+    def _similarity(self, scan: Volume, hu: HuRange, turns: Sequence[Array]) -> Array:
         """Where the mean shape lies in the whole scan, to begin with."""
         fixed = Pyramid(self._image.clipped(hu))
         moving = Pyramid.of_body(body(scan, 4, hu))
-        affine = register_affine(fixed, moving, find_start(fixed, moving, TILTS).transform)
+        affine = register_affine(fixed, moving, find_start(fixed, moving, turns).transform)
         return map_points(affine, self.atlas.mesh.points_lps)
 
     def _towards_modes(self, points: Array, image_weight: float) -> Array:
@@ -217,15 +220,11 @@ class Fitter:
         mesh = separated(topology, atlas.mesh.at(points), FITTING_ANGLES)
         return mesh.points_lps, agreement, errors_mm
 
-    def place(
-        self, scan: Volume, guides: Guides = UNGUIDED, progress: Progress = SILENT
+    def _from(
+        self, points: Array, scan: Volume, hu: HuRange, guides: Guides, progress: Progress
     ) -> Placement | None:
-        """Fit the mesh, and predict what is hidden of it. None if it is not in view."""
         atlas, topology, mean = self.atlas, self.topology, self.atlas.mesh.points_lps
-        posing, deforming, finishing = progress.split(1, 2, 2)
-        posing.report(0, "Finding the bones")
-        hu = common_range(atlas.hu, hu_range(scan))
-        points = self._similarity(scan, hu) if guides.start_lps is None else guides.start_lps
+        deforming, finishing = progress.split(1, 1)
         start = Transform(alignment(mean, points, scale=True))
         if scan.grid.contains(points).mean() < 0.2:
             return None
@@ -258,3 +257,23 @@ class Fitter:
         )
         finishing.report(1, "Finding the edge")
         return Placement(points, transform, agreement, float(worst), 1 - seen.mean(), assessment)
+
+    def place(
+        self, scan: Volume, guides: Guides = UNGUIDED, progress: Progress = SILENT
+    ) -> Placement | None:
+        """Fit the mesh, and predict what is hidden of it. None if it is not in view."""
+        posing, fitting = progress.split(1, 4)
+        posing.report(0, "Finding the bones")
+        hu = common_range(self.atlas.hu, hu_range(scan))
+        if guides.start_lps is not None:
+            return self._from(guides.start_lps, scan, hu, guides, fitting)
+        start = self._similarity(scan, hu, TILTS)
+        found = self._from(start, scan, hu, guides, fitting)
+        if found and found.edge_agreement >= LEAST_AGREEMENT:
+            return found
+        # A body is alike enough from front and back for the search to accept a wrong header.
+        turned = self._similarity(scan, hu, [*TILTS, *_HALF_TURNS])
+        if np.allclose(turned, start):
+            return found
+        other = self._from(turned, scan, hu, guides, SILENT)
+        return other if other and other.edge_agreement >= LEAST_AGREEMENT else found

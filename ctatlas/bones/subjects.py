@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ctatlas.bones.appearance import whole_density
-from ctatlas.bones.fit import MIRROR, Fitter, Guides, Placement
+from ctatlas.bones.fit import LEAST_AGREEMENT, MIRROR, Fitter, Guides, Placement
 from ctatlas.bones.inside import mesh_labels
 from ctatlas.bones.quality import least_angle_degrees
 from ctatlas.bones.surface import overlapping_bones
@@ -25,8 +25,8 @@ from ctatlas.model.shapes import alignment, radius_mm
 from ctatlas.model.structure import other_side, structure_key
 from ctatlas.model.volume import Volume
 
-#: Good fits reach 0.7 or more, and fits to another part of the body about 0.4.
-_LEAST_AGREEMENT = 0.6
+#: Over all bones together. One damaged bone may agree less.
+_LEAST_MEAN_AGREEMENT = 0.7
 #: Phantoms match each other far better than they match a patient.
 _LEAST_PHANTOM_AGREEMENT = 0.8
 _LEAST_LABEL_OVERLAP = 0.7
@@ -122,8 +122,12 @@ def fault_of(fitter: Fitter, placement: Placement | None, masks: Mapping[int, Vo
     """Why a fit cannot be trusted, or an empty string."""
     if placement is None or placement.unseen > _MOST_UNSEEN:
         return "the bones are not in the scan, or too little of them is"
-    least = _LEAST_PHANTOM_AGREEMENT if fitter.atlas.simulated else _LEAST_AGREEMENT
-    if placement.edge_agreement < least and len(masks) < len(fitter.atlas.mesh.structures):
+    least = _LEAST_PHANTOM_AGREEMENT if fitter.atlas.simulated else LEAST_AGREEMENT
+    seen = ~placement.assessment.predicted[fitter.topology.surface]
+    astray = placement.agreement[seen].mean() < _LEAST_MEAN_AGREEMENT
+    if (astray or placement.edge_agreement < least) and len(masks) < len(
+        fitter.atlas.mesh.structures
+    ):
         return f"the mesh does not lie on a bone's edge (agreement {placement.edge_agreement:.2f})"
     mesh = fitter.atlas.mesh.at(placement.points_lps)
     for structure in (s for s in mesh.structures if s.value in masks):
