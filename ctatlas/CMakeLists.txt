@@ -125,7 +125,6 @@ set(scripts
   organs/correction.py
   organs/edges.py
   organs/features.py
-  organs/fusion.py
   organs/growth.py
   organs/locate.py
   organs/members.py

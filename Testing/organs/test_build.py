@@ -129,3 +129,14 @@ def test_a_faulty_subject_is_refused_by_name_or_left_out(tmp_path, fault, cause)
     atlas = ctatlas.build_organ_atlas(cohort, QUICK, leave_out=left_out.__setitem__)
     assert [subject.name for subject in left_out] == ["odd"]
     assert [member.key for member in atlas.members] == ["m001", "m002"]
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_mirrored_labels_are_found_without_a_pair_to_compare(tmp_path, axis):
+    flipped = ctatlas.Volume(np.flip(phantom(3).labels.array, axis), phantom(3).labels.grid)
+    name = "spleen" if axis == 1 else "liver"
+    subjects = [subject(tmp_path, seed, [name]) for seed in (1, 2)]
+    cohort = Cohort.merged([subject(tmp_path, 3, [name], labels=flipped, name="odd"), *subjects])
+    left_out = {}
+    ctatlas.build_organ_atlas(cohort, QUICK, leave_out=left_out.__setitem__)
+    assert [(s.name, "mirrored" in why) for s, why in left_out.items()] == [("odd", True)]

@@ -6,11 +6,11 @@ from scipy import ndimage, stats
 from ctatlas import Grid, OrganSettings, Volume
 from ctatlas.jobs.progress import SILENT
 from ctatlas.organs.bayes import classify, iterated_conditional_modes
-from ctatlas.organs.correction import without_strays
-from ctatlas.organs.fusion import Ballot, Vote, best_threshold
+from ctatlas.organs.correction import contoured, without_strays
 from ctatlas.organs.network import predict, train
 from ctatlas.organs.prior import Prior, fuse
 from ctatlas.organs.tissue import Gaussian, Histogram, core
+from ctatlas.organs.voting import Ballot
 
 GRID = Grid((40, 36, 32), np.eye(4))
 
@@ -54,20 +54,27 @@ def test_the_classifier_finds_an_edge_that_the_prior_misplaces(random):
 
 
 def test_fusion_trusts_the_alike_member_and_not_one_that_cannot_see():
-    def vote(share, unlikeness, seen):
-        ones = np.ones(GRID.shape, np.float32)
-        return Vote.weighed(share * ones, unlikeness * ones, seen * ones > 0)
+    def filled(values, dtype):
+        return np.array([np.full(GRID.shape, value, dtype) for value in values])
 
-    prior = fuse(Ballot(GRID, GRID, (vote(255, 90, 1), vote(51, 110, 1), vote(51, 110, 0))))
-    assert 0.85 < prior.probability.array.min() <= prior.probability.array.max() < 1
-    assert np.allclose(prior.agreement, 0.6, atol=0.002)
+    votes, seen = filled([255, 0, 0], np.uint8), filled([1, 1, 0], bool)
+    prior = fuse(Ballot(GRID, GRID, votes, filled([90, 190, 90], np.float32), seen))
+    assert np.allclose(prior.probability.array, 32 / 33, atol=0.002)
+    assert np.allclose(prior.agreement, 0.5, atol=0.002)
 
 
-def test_the_threshold_gives_the_best_expected_dice(random):
-    chances = random.beta(0.4, random.uniform(0.4, 1.5), 20_000)
-    ranked = np.sort(chances)[::-1]
-    expected = 2 * ranked.cumsum() / (np.arange(1, len(ranked) + 1) + ranked.sum())
-    assert best_threshold(chances) == pytest.approx(ranked[expected.argmax()], abs=0.003)
+def test_an_uncertain_structure_is_cut_where_its_expected_dice_is_best(random):
+    drawn = random.beta(0.4, random.uniform(0.5, 1.2), GRID.shape).clip(0.01, 0.99)
+    chances = np.sort(drawn, axis=None).reshape(GRID.shape)
+    odds = Volume(np.log(chances / (1 - chances)).astype(np.float32), GRID)
+
+    def expected_dice(found):
+        return 2 * chances[found].sum() / (found.sum() + chances.sum())
+
+    usual = expected_dice(chances > 0.5)
+    found = contoured(odds, Prior(odds, np.ones(GRID.shape)), usual).array > 0
+    best = max(expected_dice(chances > cut) for cut in np.linspace(0.1, 0.6, 51))
+    assert expected_dice(found) > max(usual, best - 0.001)
 
 
 def test_only_pieces_that_the_voters_expect_are_kept():

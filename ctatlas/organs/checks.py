@@ -5,15 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial import KDTree
 
+from ctatlas.imaging.body import unblanked
+from ctatlas.imaging.masks import points_in
 from ctatlas.model.atlas import Member
 from ctatlas.model.cohort import Subject
 from ctatlas.model.grid import Array
 from ctatlas.model.structure import other_side, structure_key
 from ctatlas.organs.template import in_template
+from ctatlas.registration.fields import unmap_points
 
 #: Registration never leaves the same structure of two subjects this far apart at its nearest.
 _APART_MM = 25.0
+#: Labels are mirrored if flipping them brings so much more of them this near to the others'.
+_FLIP_GAIN, _NEAR_MM = 0.25, 10.0
 
 
 def _swapped_sides(subject: Subject, places: dict[str, Array]) -> str:
@@ -47,6 +53,30 @@ def _misplaced(subject: Subject, own: dict[str, Array], rest: Sequence[dict[str,
     return ""
 
 
+def _share_near(points: Array, others: Array) -> float:
+    some = points[:: len(points) // 300 + 1]
+    return float(np.mean(KDTree(others).query(some)[0] < _NEAR_MM))
+
+
+def _mirrored(subject: Subject, member: Member, rest: Sequence[dict[str, Array]]) -> str:
+    """Whether the labels fit the other subjects' far better once they are flipped in their scan."""
+    grid = unblanked(member.image).grid
+    for axis, direction in enumerate(("left to right", "front to back")):
+        shares = []
+        for name, mask in member.masks.items():
+            if others := [other[name] for other in rest if name in other][:3]:
+                points, flipped = points_in(mask, 300), points_in(mask, 300)
+                flipped[:, axis] = 2 * grid.centre_lps[axis] - points[:, axis]
+                placed = (unmap_points(member.from_template, p) for p in (points, flipped))
+                shares.append([_share_near(p, np.concatenate(others)) for p in placed])
+        if shares and np.diff(np.mean(shares, axis=0))[0] > _FLIP_GAIN:
+            return (
+                f"{subject.outlines[0].path} fits {subject.name} far better if it is mirrored "
+                f"{direction}. Correct the orientation in its header."
+            )
+    return ""
+
+
 def label_faults(subjects: Sequence[Subject], members: Sequence[Member]) -> dict[Subject, str]:
     """What is wrong with any subject, by where its structures land in the template.
 
@@ -55,4 +85,11 @@ def label_faults(subjects: Sequence[Subject], members: Sequence[Member]) -> dict
     places = [{name: in_template(member, name) for name in member.masks} for member in members]
     pairs = list(zip(subjects, places, strict=False))
     swapped = {subject: fault for subject, own in pairs if (fault := _swapped_sides(subject, own))}
-    return swapped or {s: fault for s, own in pairs if (fault := _misplaced(s, own, places))}
+    mirrored = {
+        subject: fault
+        for (subject, own), member in zip(pairs, members, strict=False)
+        if len(places) > 2
+        and (fault := _mirrored(subject, member, [p for p in places if p is not own]))
+    }
+    far = {subject: fault for subject, own in pairs if (fault := _misplaced(subject, own, places))}
+    return swapped or mirrored or far

@@ -16,15 +16,15 @@ from ctatlas.model.grid import Array
 from ctatlas.model.volume import Volume
 from ctatlas.organs.bayes import classify
 from ctatlas.organs.features import Evidence, voxel_features
-from ctatlas.organs.fusion import best_threshold
-from ctatlas.organs.network import predict, sigmoid
+from ctatlas.organs.network import predict
 from ctatlas.organs.prior import Prior
 
 #: Log odds are kept within this, so that they interpolate well.
 SURE = 6.0
 #: The prior's say in the result. It steadies the network on scans unlike any member.
-_PRIOR_SHARE = 0.2
+_PRIOR_SHARE = 0.15
 _SMOOTHING_VOXELS = 0.5
+_LEAST_DICE = 0.5
 
 
 def gather_evidence(
@@ -59,6 +59,17 @@ def without_strays(log_odds: Array, agreement: Array) -> Array:
     return np.where(kept[pieces], log_odds, np.float32(-1))
 
 
+def contoured(log_odds: Volume, prior: Prior, usual_dice: float = 1) -> Volume:
+    """Corrected odds, moved so that zero is the contour, and without strays.
+
+    Dice is highest if the probability is cut at half of it (Lipton et al. 2014). A cut at one half
+    would shrink a structure the more, the less certain it is.
+    """
+    cut, odds = np.clip(usual_dice, _LEAST_DICE, 1) / 2, log_odds.array
+    moved = np.where(odds > 0.5 - SURE, odds - np.float32(np.log(cut / (1 - cut))), odds)
+    return Volume(without_strays(moved.clip(max=SURE), prior.agreement), log_odds.grid)
+
+
 def correct(
     atlas: OrganAtlas,
     image: Volume,
@@ -66,7 +77,7 @@ def correct(
     classified: Mapping[str, Volume],
     progress: Progress,
 ) -> dict[str, Volume]:
-    """Each structure's corrected log odds, on the grid of its prior, with zero at the best cut."""
+    """Each structure's corrected log odds, on the grid of its prior."""
     names = [structure.name for structure in atlas.structures]
 
     def corrected(name: str) -> Volume:
@@ -82,10 +93,7 @@ def correct(
         odds.put(
             at, learned + _PRIOR_SHARE * (np.log((expected + 0.02) / (1.02 - expected)) - learned)
         )
-        smooth = blur(odds, _SMOOTHING_VOXELS)
-        threshold = best_threshold(sigmoid(smooth[smooth > 1 - SURE]))
-        smooth[smooth > 0.5 - SURE] -= np.log(threshold / (1 - threshold))
-        return Volume(without_strays(smooth, evidence.prior.agreement), probability.grid)
+        return Volume(blur(odds, _SMOOTHING_VOXELS), probability.grid)
 
     largest_first = sorted(priors, key=lambda name: -priors[name].agreement.size)
     return dict(
@@ -104,7 +112,7 @@ def _against_the_best_other(name: str, log_odds: Mapping[str, Volume]) -> Volume
 def decide(
     atlas: OrganAtlas, image: Volume, priors: Mapping[str, Prior], progress: Progress = SILENT
 ) -> dict[str, Volume]:
-    """Each structure's final log odds: Park's classifier, and the correction if there is one."""
+    """Each structure's log odds: Park's classifier, and the correction if there is one."""
     log_odds = classify(image, priors, atlas.settings)
     if atlas.corrector:
         log_odds = correct(atlas, image, priors, log_odds, progress)

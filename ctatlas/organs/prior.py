@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 from ctatlas.imaging.filters import rescale
 from ctatlas.jobs.progress import Progress
 from ctatlas.jobs.threads import thread_map
-from ctatlas.model.atlas import OrganAtlas
+from ctatlas.model.atlas import WHOLE, OrganAtlas
 from ctatlas.model.grid import Array
 from ctatlas.model.volume import Volume
 from ctatlas.organs.atlas_space import carried_to
 from ctatlas.organs.choosing import choose_voters
-from ctatlas.organs.fusion import Ballot, agreement, consensus
 from ctatlas.organs.locate import Target
-from ctatlas.organs.voting import collect_ballots
+from ctatlas.organs.voting import Ballot, collect_ballots
+
+#: Keeps the ratio of two small unlikenesses from deciding a vote.
+_UNLIKENESS_FLOOR = 10.0
+#: What a vote counts beyond the member's scan, in case no member reaches there.
+_UNSEEN_WEIGHT = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +33,26 @@ class Prior:
     agreement: Array
 
 
-def fuse(ballot: Ballot, voters: Sequence[int] | None = None) -> Prior:
-    """The prior from all votes, or from the first votes of some members."""
-    first = ballot.votes if voters is None else tuple(ballot.votes[n] for n in voters)
-    shares = consensus(first + ballot.second_votes * (voters is None)), agreement(first)
-    probability, plain = (rescale(Volume(s, ballot.grid), ballot.box, (0, 1)) for s in shares)
-    return Prior(probability, plain.array)
+def fuse(ballot: Ballot, voters: Array | slice = slice(None)) -> Prior:
+    """Weight each vote by how much the member looks like the scan around that voxel."""
+    unlikeness = ballot.unlikeness[voters]
+    least = unlikeness.min(axis=0) + _UNLIKENESS_FLOOR
+    weighted, weights, plain, count = np.zeros((4, *ballot.grid.shape), np.float32)
+    for votes, unlike, seen in zip(
+        ballot.votes[voters], unlikeness, ballot.seen[voters], strict=True
+    ):
+        presence = seen + np.float32(_UNSEEN_WEIGHT)
+        ratio = least / (unlike + _UNLIKENESS_FLOOR)
+        weight = presence * ratio * np.square(np.square(ratio))
+        weighted += weight * votes
+        weights += weight
+        plain += presence * votes
+        count += presence
+    probability, agreement = (
+        rescale(Volume(part / (WHOLE * whole), ballot.grid), ballot.box, (0, 1))
+        for part, whole in ((weighted, weights), (plain, count))
+    )
+    return Prior(probability, agreement.array)
 
 
 def from_members(atlas: OrganAtlas, target: Target, progress: Progress) -> dict[str, Prior]:

@@ -18,7 +18,7 @@ from ctatlas.model.segmentation import Measurement, Segmentation
 from ctatlas.model.structure import Structure
 from ctatlas.model.volume import Volume
 from ctatlas.organs.atlas_space import carried_to, in_atlas_space
-from ctatlas.organs.correction import SURE, decide
+from ctatlas.organs.correction import SURE, contoured, decide
 from ctatlas.organs.locate import OTHER_REGION, Target, locate
 from ctatlas.organs.network import sigmoid
 from ctatlas.organs.prior import PRIORS
@@ -51,10 +51,15 @@ def segment_located(
     view = in_atlas_space(atlas, target) if atlas.settings.space == "atlas" else target
     priors = PRIORS[atlas.settings.prior](atlas, view, expecting)
     decided = decide(atlas, view.image, priors, classifying)
-    judge = Judge(read_signs(view.image, priors, decided), atlas.norms)
+    judge = Judge(read_signs(atlas, view.image, priors, decided), atlas.norms)
+    kept = decided
     # Park's classifier alone keeps whatever it finds, and what looks absent is marked for review.
-    gone = [name for name in priors if atlas.corrector and judge.is_absent(name)]
-    kept = {name: odds for name, odds in decided.items() if name not in gone}
+    if atlas.corrector:
+        kept = {
+            name: contoured(odds, priors[name], atlas.norms[name].certainty)
+            for name, odds in decided.items()
+            if not judge.is_absent(name)
+        }
     log_odds = kept if view is target else carried_to(target, kept, -SURE)
     labels, masks = _on_grid(scan.grid, atlas.structures, log_odds)
 

@@ -8,11 +8,11 @@ from dataclasses import astuple
 import numpy as np
 
 from ctatlas.imaging.masks import pasted, window_of
-from ctatlas.model.atlas import Signs
+from ctatlas.model.atlas import OrganAtlas, Signs
 from ctatlas.model.grid import Array
 from ctatlas.model.structure import other_side, structure_key
 from ctatlas.model.volume import Volume
-from ctatlas.organs.correction import SURE
+from ctatlas.organs.correction import SURE, contoured
 from ctatlas.organs.network import sigmoid
 from ctatlas.organs.prior import Prior
 
@@ -51,9 +51,11 @@ def _signs(image: Volume, prior: Prior, log_odds: Volume, twin: Volume | None) -
 
 
 def read_signs(
-    image: Volume, priors: Mapping[str, Prior], log_odds: Mapping[str, Volume]
+    atlas: OrganAtlas, image: Volume, priors: Mapping[str, Prior], log_odds: Mapping[str, Volume]
 ) -> dict[str, Signs]:
-    """For each structure. The priors and the odds are on crops of the image's grid."""
+    """For each structure, from what `decide` gave."""
+    if atlas.corrector:
+        log_odds = {name: contoured(odds, priors[name]) for name, odds in log_odds.items()}
     return {
         name: _signs(image, prior, log_odds[name], log_odds.get(twin_of(name, priors)))
         for name, prior in priors.items()

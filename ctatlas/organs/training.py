@@ -109,7 +109,7 @@ def _lessons(
             if voters and len(ballot.votes) <= 2 and name in member.masks:
                 priors[name] = _pushed(member, name, random)
             elif voters and voters < len(ballot.votes):
-                priors[name] = fuse(ballot, random.permutation(len(ballot.votes))[:voters].tolist())
+                priors[name] = fuse(ballot, random.permutation(len(ballot.votes))[:voters])
         yield with_other_contrast(image, random) if altered else image, priors
 
 
@@ -168,7 +168,7 @@ def _signs(atlas: OrganAtlas, member: Member, homework: _Homework) -> dict[str, 
         name: Prior(Volume(p.array / np.float32(WHOLE), p.grid), votes / np.float32(WHOLE))
         for name, (p, votes) in homework.priors.items()
     }
-    signs = read_signs(image, priors, decide(atlas, image, priors))
+    signs = read_signs(atlas, image, priors, decide(atlas, image, priors))
     return {name: signs[name] for name in member.masks}
 
 

@@ -22,7 +22,7 @@ _LEAST_ACCORD = 0.35
 _SOLID_FAT, _GONE_FAT = 0.2, 0.25
 #: A structure that is usually this certain is gone if only so much of it is found; or nearly all,
 #: if that is doubtful and unlike the other side, as a loop of bowel in a kidney's bed is.
-_RELIABLE, _GONE_FILL, _IMPOSTOR_FILL = 0.85, 0.5, 0.9
+_RELIABLE, _GONE_FILL, _IMPOSTOR_FILL = 0.89, 0.5, 0.9
 _ASYMMETRY_HU = 10.0
 _BLANK_HU = -1000
 _LEAST_CONTACT_MM2 = 100.0

@@ -9,15 +9,13 @@ import numpy as np
 
 from ctatlas.imaging.descriptors import describe, descriptor_distance
 from ctatlas.imaging.filters import blur
-from ctatlas.imaging.masks import points_in
 from ctatlas.imaging.resample import field_of_view, resample
 from ctatlas.jobs.progress import Progress
 from ctatlas.jobs.threads import thread_map
-from ctatlas.model.atlas import WHOLE, Member
-from ctatlas.model.grid import affine_matrix
+from ctatlas.model.atlas import Member
+from ctatlas.model.grid import Array, Grid
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
-from ctatlas.organs.fusion import Ballot, Vote, best_threshold, consensus
 from ctatlas.organs.locate import Target
 from ctatlas.registration.dense import COARSE_ROUNDS, register_dense
 from ctatlas.registration.fields import compose, invert, unfolded
@@ -37,11 +35,22 @@ _STRUCTURE_ROUNDS = (
 _MOST_VOXELS = 400_000
 MARGIN_MM = 16.0
 _MEMBER_MARGIN_MM = 24.0
-#: If the members overlap their consensus less than this on average, the worse half try again.
-_SETTLED_DICE = 0.8
-#: For matching a member's label to the consensus, as if both were tissue in fat.
-_LABEL_ROUNDS = (Round(4, 2), Round(3, 2))
-_FAT_HU, _CONTRAST_HU = -100.0, 300.0
+_PATCH_SIGMA_VOXELS = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Ballot:
+    """The members' votes on one structure. Arrays are [member, k, j, i] on `grid`."""
+
+    grid: Grid
+    #: The crop of the target's grid that `grid` covers.
+    box: Grid
+    #: The share of each voxel that the member's structure fills, up to `WHOLE`.
+    votes: Array
+    #: How unlike the target the member looks around each voxel.
+    unlikeness: Array
+    #: Where the member's scan reaches.
+    seen: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,22 +77,6 @@ def _box(target: Target, name: str, voters: Sequence[_Voter]) -> Volume | None:
     return likely and target.image.around(likely.grid.corners_lps(), MARGIN_MM)
 
 
-def _scaled(rounds: Sequence[Round], finest_mm: float) -> list[Round]:
-    return [replace(search, spacing_mm=search.spacing_mm * finest_mm) for search in rounds]
-
-
-def _as_tissue(mask: Volume, whole: float) -> Pyramid:
-    return Pyramid(Volume(blur(mask.array, 1) * (_CONTRAST_HU / whole) + _FAT_HU, mask.grid))
-
-
-def _onto(found: Volume, voter: _Voter, name: str, finest_mm: float) -> Transform:
-    """The transform that takes a mask of the target to the member's own label."""
-    mask, linear = voter.member.masks[name].bordered(10), voter.from_target.affine[:3, :3]
-    shift = points_in(mask).mean(axis=0) - linear @ points_in(found).mean(axis=0)
-    start, rounds = Transform(affine_matrix(linear, shift)), _scaled(_LABEL_ROUNDS, finest_mm)
-    return register_dense(_as_tissue(found, 1), _as_tissue(mask, WHOLE), start, rounds)
-
-
 def _ballot(target: Target, name: str, voters: Sequence[_Voter]) -> Ballot | None:
     box = _box(target, name, voters)
     if box is None:
@@ -91,34 +84,26 @@ def _ballot(target: Target, name: str, voters: Sequence[_Voter]) -> Ballot | Non
     finest = float(
         box.grid.spacing_mm[0] * np.clip((box.array.size / _MOST_VOXELS) ** (1 / 3), 1, 1.6)
     )
-    rounds, fixed = _scaled(_STRUCTURE_ROUNDS, finest), Pyramid(box)
+    rounds = [
+        replace(search, spacing_mm=search.spacing_mm * finest) for search in _STRUCTURE_ROUNDS
+    ]
+    fixed = Pyramid(box)
     described = fixed.described(finest, 2)
     grid = described.grid
 
-    def vote(member: Member, start: Transform, searches: Sequence[Round]) -> Vote:
-        image, mask = member.image, member.masks[name]
+    def vote(voter: _Voter) -> tuple[Array, Array, Array]:
+        image, mask = voter.member.image, voter.member.masks[name]
         moving = Pyramid(
             image.around(mask.grid.corners_lps(), _MEMBER_MARGIN_MM).clipped(target.hu)
         )
-        transform = register_dense(fixed, moving, start, searches)
+        transform = register_dense(fixed, moving, voter.from_target, rounds)
         warped = describe(resample(moving.level(finest), grid, transform).array)
-        return Vote.weighed(
-            resample(mask, grid, transform, outside=0).array,
-            descriptor_distance(described.array, warped),
-            field_of_view(image.grid, grid, transform) > 0,
-        )
+        unlikeness = blur(descriptor_distance(described.array, warped), _PATCH_SIGMA_VOXELS)
+        votes = resample(mask, grid, transform, outside=0).array
+        seen = field_of_view(image.grid, grid, transform) > 0
+        return np.rint(votes).astype(np.uint8), unlikeness, seen
 
-    votes = tuple(thread_map(lambda voter: vote(voter.member, voter.from_target, rounds), voters))
-    probability = consensus(votes)
-    found = Volume(probability > best_threshold(probability), grid)
-    overlaps = [one.overlap(probability) for one in votes]
-    # Where the scan cuts the structure, the consensus is no guide to a whole label.
-    whole = found.array.any() and not (found.array[0].any() or found.array[-1].any())
-    if len(votes) < 3 or not whole or np.mean(overlaps) >= _SETTLED_DICE:
-        return Ballot(grid, box.grid, votes)
-    worse = [voters[n] for n in np.argsort(overlaps, kind="stable")[: len(votes) // 2]]
-    again = thread_map(lambda v: vote(v.member, _onto(found, v, name, finest), rounds[1:]), worse)
-    return Ballot(grid, box.grid, votes, tuple(again))
+    return Ballot(grid, box.grid, *map(np.stack, zip(*thread_map(vote, voters), strict=True)))
 
 
 def collect_ballots(
