@@ -18,8 +18,6 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 from picsl_greedy import Greedy3D
-from vtkmodules.util.numpy_support import vtk_to_numpy
-from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridReader
 
 import ctatlas
 from ctatlas.bones.distance import Surface
@@ -50,12 +48,9 @@ def greedy(template, scan, folder, boxed):
     return seconds, field_transform(whole)
 
 
-def fitted(atlas, path, scan, folder):
+def fitted(path, scan, folder):
     seconds, gb = command("bones", "fit", path, scan, "-o", folder / "fit.vtu")
-    reader = vtkXMLUnstructuredGridReader()
-    reader.SetFileName(str(folder / "fit.vtu"))
-    reader.Update()
-    return seconds, gb, atlas.mesh.at(vtk_to_numpy(reader.GetOutput().GetPoints().GetData()))
+    return seconds, gb, ctatlas.read_mesh(folder / "fit.vtu").mesh
 
 
 def surface_mm(mesh, shapes):
@@ -113,7 +108,7 @@ def main():
             )
         for name in arguments.subjects:
             try:
-                seconds, gb, mesh = fitted(atlas, arguments.atlas, subjects[name].scan, folder)
+                seconds, gb, mesh = fitted(arguments.atlas, subjects[name].scan, folder)
             except RuntimeError:
                 print(f"CTAtlas refused {name}, which counts as Dice 0")
                 rows["CTAtlas"].append({"Dice": 0})

@@ -229,7 +229,8 @@ class Fitter:
         if scan.grid.contains(points).mean() < 0.2:
             return None
         raw = scan.around(apply_affine(start.affine, mean), MARGIN_MM).upright()
-        crop = Volume(raw.array.astype(np.float32), raw.grid).clipped(hu)
+        crop = Volume(raw.array.astype(np.float32), raw.grid)
+        np.clip(crop.array, *hu, out=crop.array)
         sight = Sight.of(raw, guides.defects, self._voxel_mm)
         transform = self._deformed(crop, sight, hu, start, deforming)
         finishing.report(0, "Finding the edge")
