@@ -19,13 +19,14 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 
 import ctatlas
-from ctatlas.files.images import to_image
+from ctatlas.files.images import read_image, to_image
 from ctatlas.files.labels import read_masks
 from ctatlas.jobs.threads import thread_map
 
@@ -84,6 +85,19 @@ def in_process():
 def whole_command():
     def run(fixed, moving, folder):
         command("register", fixed, moving, "-o", folder / "ours.h5")
+        return lambda: sitk.ReadTransform(str(folder / "ours.h5"))
+
+    return run
+
+
+def spline_command(organs):
+    """Park's spline, through the fixed scan's liver and kidneys."""
+
+    def run(fixed, moving, folder):
+        labels = read_image(Path(fixed.replace("-scan.", "-labels.")))
+        ctatlas.write_labels(labels, organs, folder / "organs.seg.nrrd")
+        options = "--method", "tps", "--labels", folder / "organs.seg.nrrd"
+        command("register", fixed, moving, "-o", folder / "ours.h5", *options)
         return lambda: sitk.ReadTransform(str(folder / "ours.h5"))
 
     return run
@@ -203,6 +217,8 @@ def main():
     arguments = parser.parse_args()
     cohort = ctatlas.read_cohort(arguments.cohort)
     methods = {"CTAtlas, in process": in_process, "CTAtlas, whole command": whole_command}
+    parks = [s for s in cohort.structures if s.key in MAIN[:3]]
+    methods["CTAtlas, `--method tps`, whole command"] = partial(spline_command, parks)
     methods |= {name: PEERS[name] for name in arguments.peers}
     # Each method gets a process to itself, because each brings its own build of ITK.
     fresh = multiprocessing.get_context("spawn")

@@ -1,0 +1,73 @@
+"""Time, memory and accuracy against the size of an organ atlas, through the command.
+
+    python Testing/benchmarks/cohort_size.py COHORT [--sizes 3 11 30 80 110] [--scored 30]
+
+Each atlas is built from the cohort's first subjects, and applied to its last. One that holds any
+of those is only timed. The cohort is a Decathlon folder.
+"""
+
+from pairs import command  # isort: skip
+
+import argparse
+import csv
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import ctatlas
+from ctatlas.files.images import read_image
+from ctatlas.files.tables import write_table
+from ctatlas.model.settings import DEFAULTS
+from ctatlas.studies.folds import true_masks
+from ctatlas.studies.organ_validation import Case, Validation
+from ctatlas.studies.scores import score
+
+TIMED = 3
+
+
+def scored(subjects, structures, results):
+    with (results / "volumes.csv").open(encoding="utf-8-sig") as file:
+        states = {(row["scan"], row["structure"]): row["verdict"] for row in csv.DictReader(file)}
+    cases = []
+    for subject in subjects:
+        labels = read_image(results / f"{subject.name}.nii.gz")
+        truth = true_masks(subject, structures, labels.grid)
+        scores = {s: score(labels, s.value, mask) for s, mask in truth.items()}
+        verdicts = {s: ctatlas.Verdict(states[subject.name, s.name]) for s in truth}
+        cases.append(Case(subject.name, 1, 0, scores, verdicts, b""))
+    return Validation("", DEFAULTS, tuple(cases))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cohort", type=Path)
+    parser.add_argument("--sizes", nargs="+", type=int, default=[3, 11, 30, 80, 110])
+    parser.add_argument("--scored", type=int, default=30)
+    arguments = parser.parse_args()
+    cohort = ctatlas.read_cohort(arguments.cohort.absolute())
+    names, last = arguments.cohort.absolute() / "dataset.json", cohort.subjects[-arguments.scored :]
+    for size in arguments.sizes:
+        with tempfile.TemporaryDirectory() as name:
+            folder, atlas = Path(name), Path(name) / "atlas"
+            rows = [(s.scan, s.outlines[0].path, names) for s in cohort.subjects[:size]]
+            write_table(folder / "cohort.csv", ["scan", "labels", "names"], rows)
+            seconds, gb = command("organs", "build", folder / "cohort.csv", "-o", atlas)
+            print(
+                f"{size}: build {seconds:.0f} s, {gb:.2f} GB, file {atlas.stat().st_size >> 20} MB"
+            )
+            line = "organs", "segment", atlas, "-o"
+            runs = [command(*line, folder / "one.nii.gz", s.scan) for s in last[:TIMED]]
+            print("  segment {:.1f} s, {:.2f} GB".format(*np.median(runs, axis=0)), flush=True)
+            if size + len(last) <= len(cohort.subjects):
+                seconds, _ = command(*line, folder / "out", *(s.scan for s in last), "--jobs", 2)
+                found = scored(last, cohort.structures, folder / "out")
+                print(f"  with --jobs 2, {seconds / len(last):.1f} s a scan")
+                print("  Dice", {s.name: round(m.dice, 3) for s, m in found.means().items()})
+                print("  flagged {} of {} poor, {} of {} others".format(*found.flag_counts()))
+                cut = sum(v.state == "cut" for c in found.cases for v in c.verdicts.values())
+                print(f"  {cut} more are cut", flush=True)
+
+
+if __name__ == "__main__":
+    main()
