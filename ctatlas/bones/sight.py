@@ -18,24 +18,21 @@ from ctatlas.registration.fields import invert
 _BLANK_HU, _BONE_HU = -1000, 200
 #: Bone never borders on empty space over this area, unless the reconstruction ends there.
 _LEAST_CUT_MM2 = 60.0
-#: No part of a body that holds bone is thinner than this.
-_THIN_MM = 24.0
 
 
 def _blank(scan: Volume, spacing_mm: float) -> Volume | None:
-    """The padding outside the reconstructed circle or a treated region, if it cuts any bone."""
+    """The padding outside the reconstructed circle and in empty slices, if it cuts any bone.
+
+    What a planning system blanks differs from slice to slice, and does not count: it keeps the
+    contoured bones whole, so their edge against the blank is a true one.
+    """
     steps = np.maximum(spacing_mm // scan.grid.spacing_mm, 1).astype(int)
     array = scan.array[:: steps[2], :: steps[1], :: steps[0]]
-    if array.min() > _BLANK_HU:
+    empty = array <= _BLANK_HU
+    blank = empty.all(axis=0) | empty.all(axis=(1, 2), keepdims=True)
+    if not blank.any():
         return None
     grid = Grid(array.shape[::-1], scan.grid.index_to_lps @ np.diag([*steps, 1]))
-    blank = ndimage.grey_opening(array <= _BLANK_HU, (1, 3, 3))
-    if not (ndimage.maximum_filter(blank, 3) & (array > _BONE_HU)).any():
-        return None
-    # A planning system may keep a contoured bone amid the blank, which then is its true edge.
-    widths = (2 * np.rint(_THIN_MM / 2 / grid.spacing_mm[::-1]) + 1).astype(int)
-    kept = (array > _BONE_HU) & ~ndimage.grey_opening(~blank, widths)
-    blank &= ~ndimage.maximum_filter(kept, widths)
     cut = np.count_nonzero(ndimage.maximum_filter(blank, 3) & (array > _BONE_HU))
     return Volume(blank, grid) if cut * (1000 * grid.voxel_ml) ** (2 / 3) > _LEAST_CUT_MM2 else None
 
