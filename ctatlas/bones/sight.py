@@ -29,7 +29,7 @@ def _blank(scan: Volume, spacing_mm: float) -> Volume | None:
     steps = np.maximum(spacing_mm // scan.grid.spacing_mm, 1).astype(int)
     array = scan.array[:: steps[2], :: steps[1], :: steps[0]]
     empty = array <= _BLANK_HU
-    blank = empty.all(axis=0) | empty.all(axis=(1, 2), keepdims=True)
+    blank = np.asarray(empty.all(axis=0) | empty.all(axis=(1, 2), keepdims=True))
     if not blank.any():
         return None
     grid = Grid(array.shape[::-1], scan.grid.index_to_lps @ np.diag([*steps, 1]))
