@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from making import VALUES, dice, phantom
 from scipy.ndimage import binary_dilation
 
 import ctatlas
+from ctatlas.model.atlas import Signs
+from ctatlas.organs.verdicts import Judge
 
 
 def changed(where, hu, noise=12):
@@ -53,3 +57,10 @@ def test_a_narrow_circle_of_reconstruction_cuts_the_liver(atlas):
     _, verdicts = results(atlas, changed(points[..., 0] < x.min() + 20, -2048, noise=0))
     assert "field of view cuts" in verdicts["liver"].reason
     assert "field of view" not in verdicts["spleen"].reason
+
+
+def test_a_small_organ_that_is_plain_to_see_is_not_absent():
+    usual = Signs(0.92, 0.85, 170, 1, spread_hu=30, asymmetry_hu=3, fat=0.1)
+    small = replace(usual, certainty=0.89, volume_ml=75, fill=0.45, fat=0.45)
+    for signs, absent in ((small, False), (replace(small, certainty=0.6), True)):
+        assert Judge({"spleen": signs}, {"spleen": usual}).is_absent("spleen") == absent

@@ -23,6 +23,7 @@ _SOLID_FAT, _GONE_FAT = 0.2, 0.25
 #: A structure that is usually this certain is gone if only so much of it is found; or nearly all,
 #: if that is doubtful and unlike the other side, as a loop of bowel in a kidney's bed is.
 _RELIABLE, _GONE_FILL, _IMPOSTOR_FILL = 0.89, 0.5, 0.9
+_GONE_CERTAINTY = 0.1
 _ASYMMETRY_HU = 10.0
 _BLANK_HU = -1000
 _LEAST_CONTACT_MM2 = 100.0
@@ -72,6 +73,9 @@ class Judge:
     def is_absent(self, name: str) -> bool:
         """Whether other tissue has taken the structure's place, where no contour is right."""
         signs, usual = self.signs[name], self.norms[name]
+        # A small organ also leaves fat in its expected place, but what is there is plain to see.
+        if signs.certainty > usual.certainty - _GONE_CERTAINTY:
+            return False
         if usual.fat < _SOLID_FAT and signs.fat > usual.fat + _GONE_FAT:
             return True
         impostor = self._unlike_its_twin(name) and self._doubt(name) > _MOST_DOUBT
