@@ -52,7 +52,9 @@ def main():
             folder, atlas = Path(name), Path(name) / "atlas"
             rows = [(s.scan, s.outlines[0].path, names) for s in cohort.subjects[:size]]
             write_table(folder / "cohort.csv", ["scan", "labels", "names"], rows)
-            seconds, gb = command("organs", "build", folder / "cohort.csv", "-o", atlas)
+            seconds, gb = command(
+                "organs", "build", folder / "cohort.csv", "-o", atlas, worst_status=1
+            )
             print(
                 f"{size}: build {seconds:.0f} s, {gb:.2f} GB, file {atlas.stat().st_size >> 20} MB"
             )
@@ -60,8 +62,11 @@ def main():
             runs = [command(*line, folder / "one.nii.gz", s.scan) for s in last[:TIMED]]
             print("  segment {:.1f} s, {:.2f} GB".format(*np.median(runs, axis=0)), flush=True)
             if size + len(last) <= len(cohort.subjects):
-                seconds, _ = command(*line, folder / "out", *(s.scan for s in last), "--jobs", 2)
-                found = scored(last, cohort.structures, folder / "out")
+                out, scans = folder / "out", (subject.scan for subject in last)
+                seconds, _ = command(*line, out, *scans, "--jobs", 2, worst_status=1)
+                done = [subject for subject in last if (out / f"{subject.name}.nii.gz").exists()]
+                found = scored(done, cohort.structures, out)
+                print(f"  {len(last) - len(done)} refused, and not scored")
                 print(f"  with --jobs 2, {seconds / len(last):.1f} s a scan")
                 print("  Dice", {s.name: round(m.dice, 3) for s, m in found.means().items()})
                 print("  flagged {} of {} poor, {} of {} others".format(*found.flag_counts()))

@@ -57,13 +57,13 @@ def prepare(subject, structures, folder):
     return paths
 
 
-def command(*arguments):
+def command(*arguments, worst_status=0):
     """Run `ctatlas`; return its seconds and its peak memory in GB (Linux)."""
     start = time.perf_counter()
     line = [sys.executable, "-m", "ctatlas", *map(str, arguments), "-q"]
     with subprocess.Popen(line, stdout=subprocess.DEVNULL) as child:
         _, status, usage = os.wait4(child.pid, 0)
-    if status:
+    if not 0 <= os.waitstatus_to_exitcode(status) <= worst_status:
         raise RuntimeError(f"{line} failed")
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
 
