@@ -76,3 +76,8 @@ class OrganAtlas:
     norms: Mapping[str, Signs] = field(default_factory=dict)
     #: Whether the members are phantoms, so that it must not be used on a patient.
     simulated: bool = False
+
+    @property
+    def reference(self) -> Member:
+        """An atlas for sharing has none."""
+        return next(member for member in self.members if member.key == self.reference_key)

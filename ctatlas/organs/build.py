@@ -31,8 +31,7 @@ def _finally_placed(
     if atlas.settings.registration == "dense":
         return atlas
     register, before = final_registration(atlas, Pyramid(atlas.template)), fingerprint(atlas)
-
-    guides, reference = frame.guides, frame.reference(atlas.members)
+    guides, reference = frame.guides, atlas.reference
 
     def placed(member: Member) -> Transform:
         scan, guide = Pyramid.of_body(member.image), guides.get(member.key)

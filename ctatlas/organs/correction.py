@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from scipy import ndimage
@@ -12,7 +12,7 @@ from ctatlas.imaging.masks import pasted, window_of
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.atlas import OrganAtlas
 from ctatlas.model.errors import InputError
-from ctatlas.model.grid import Array
+from ctatlas.model.grid import Array, Grid
 from ctatlas.model.volume import Volume
 from ctatlas.organs.bayes import classify
 from ctatlas.organs.features import Evidence, voxel_features
@@ -27,15 +27,20 @@ _SMOOTHING_VOXELS = 0.5
 _LEAST_DICE = 0.5
 
 
+def _highest(parts: Iterable[Volume], grid: Grid) -> Array:
+    """In each voxel, the largest of zero and of some crops of the same lattice."""
+    highest = np.zeros(grid.shape, np.float32)
+    for part in parts:
+        np.maximum(highest, pasted(part, grid), out=highest)
+    return highest
+
+
 def gather_evidence(
     image: Volume, priors: Mapping[str, Prior], classified: Mapping[str, Volume], name: str
 ) -> Evidence:
     """What is known around the named structure."""
     grid = priors[name].probability.grid
-    rivals = np.zeros(grid.shape, np.float32)
-    for other, prior in priors.items():
-        if other != name:
-            np.maximum(rivals, pasted(prior.probability, grid), out=rivals)
+    rivals = _highest((p.probability for other, p in priors.items() if other != name), grid)
     hu = image.array[window_of(priors[name].probability, image.grid)].astype(np.float32)
     return Evidence(hu, priors[name], rivals, classified[name].array > 0)
 
@@ -103,9 +108,7 @@ def correct(
 
 def _against_the_best_other(name: str, log_odds: Mapping[str, Volume]) -> Volume:
     own = log_odds[name]
-    best = np.zeros(own.grid.shape, np.float32)
-    for other in log_odds.keys() - {name}:
-        np.maximum(best, pasted(log_odds[other], own.grid), out=best)
+    best = _highest((odds for other, odds in log_odds.items() if other != name), own.grid)
     return Volume(own.array - best, own.grid)
 
 

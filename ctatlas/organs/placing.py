@@ -43,7 +43,7 @@ def final_registration(
     settings = atlas.settings
     if settings.registration == "dense":
         return lambda _scan, dense, _guide: dense
-    reference = next(member for member in atlas.members if member.key == atlas.reference_key)
+    reference = atlas.reference
     outlines = {name: _outline(reference, name) for name in reference.masks}
     splines = Splines(template, outlines, atlas.control_points.points_lps, settings.mask_margin_mm)
     affine = settings.registration == "affine"

@@ -27,7 +27,7 @@ def _with_mean_template(atlas: OrganAtlas, progress: Progress) -> OrganAtlas:
     if settings.template_iterations and settings.registration == "dense":
         return atlas
     settings = replace(settings, template_iterations=3, registration="dense")
-    reference = next(member for member in atlas.members if member.key == atlas.reference_key)
+    reference = atlas.reference
     points = replace(
         atlas.control_points,
         points_lps=map_points(reference.from_template, atlas.control_points.points_lps),

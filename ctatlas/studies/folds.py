@@ -53,7 +53,8 @@ def sound_candidates(
     candidates = read_candidates(cohort, settings.spacing_mm, reading, leave_out)
     quick = replace(settings, template_iterations=0)
     kept = registered(candidates, quick, checking, leave_out=leave_out, checkpoints=checkpoints)
-    candidates = [c for c in candidates if c.member.key in {member.key for member in kept.members}]
+    keys = {member.key for member in kept.members}
+    candidates = [candidate for candidate in candidates if candidate.member.key in keys]
     if len(candidates) < 2:
         raise InputError(
             f"{candidates[0].subject.scan} is the only labelled scan, and cross-validation needs "

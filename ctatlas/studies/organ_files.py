@@ -87,8 +87,9 @@ def build_files(
     given = points_files(Path(points), names) if points else {}
     controls = [Path(control_points)] if control_points else []
     outputs = [Path(points_out) / _points_name(name) for name in names] if points_out else []
+    inputs = [*cohort_inputs(cohorts, cohort), *given.values(), *controls]
     for path in (out, subjects_table(out), *outputs):
-        check_output(path, [*cohort_inputs(cohorts, cohort), *given.values(), *controls])
+        check_output(path, inputs)
     if reference and reference not in names:
         raise InputError(f"There is no subject {reference!r}. Choose from: {', '.join(names)}.")
     steering = Steering(

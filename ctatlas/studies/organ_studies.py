@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from ctatlas.files.atomic import check_output
-from ctatlas.files.checkpoints import resuming
+from ctatlas.files.checkpoints import Checkpoints, resuming
 from ctatlas.files.cohorts import read_cohort
 from ctatlas.files.tables import write_table
 from ctatlas.jobs.progress import SILENT, Progress
@@ -18,17 +19,19 @@ from ctatlas.studies.organ_validation import Validation, cross_validate
 from ctatlas.studies.park_experiments import Experiments, run_experiments
 
 
-def _check_outputs(
-    cohorts: Sequence[str | Path], cohort: Cohort, out: Path, names: Sequence[str]
-) -> None:
-    for name in (*names, "report.html", "subjects.csv"):
-        check_output(out / name, cohort_inputs(cohorts, cohort))
-
-
-def _write_key(cohort: Cohort, out: Path) -> None:
-    """The report hides names that hold a DICOM identifier. This table says who is who."""
-    rows = ((s.name, s.local_name, str(s.scan.absolute())) for s in cohort.subjects)
-    write_table(out / "subjects.csv", ("in report", "subject", "scan"), rows)
+@contextmanager
+def _study(
+    cohorts: Sequence[str | Path], cohort: Cohort, out: Path, files: Sequence[str]
+) -> Iterator[Checkpoints]:
+    """Check the outputs before a study, let it resume, and write the key to its names after it."""
+    inputs = cohort_inputs(cohorts, cohort)
+    for name in (*files, "report.html", "subjects.csv"):
+        check_output(out / name, inputs)
+    with resuming(out) as checkpoints:
+        yield checkpoints
+        # The report hides names that hold a DICOM identifier. This table says who is who.
+        rows = ((s.name, s.local_name, str(s.scan.absolute())) for s in cohort.subjects)
+        write_table(out / "subjects.csv", ("in report", "subject", "scan"), rows)
 
 
 def validate_files(
@@ -47,9 +50,8 @@ def validate_files(
     Also returns why any subject was left out. An interrupted run resumes.
     """
     cohort, out = read_cohort(*cohorts, structures=structures, aliases=aliases), Path(out)
-    _check_outputs(cohorts, cohort, out, organ_report.FILES)
     left_out: dict[Subject, str] = {}
-    with resuming(out) as checkpoints:
+    with _study(cohorts, cohort, out, organ_report.FILES) as checkpoints:
         result = cross_validate(
             cohort,
             settings,
@@ -60,7 +62,6 @@ def validate_files(
             checkpoints=checkpoints,
         )
         organ_report.write_report(result, out)
-        _write_key(cohort, out)
     return result, left_out
 
 
@@ -80,9 +81,8 @@ def reproduce_files(
     Also returns why any subject was left out. An interrupted run resumes.
     """
     cohort, out = read_cohort(*cohorts, structures=structures, aliases=aliases), Path(out)
-    _check_outputs(cohorts, cohort, out, park_report.FILES)
     left_out: dict[Subject, str] = {}
-    with resuming(out) as checkpoints:
+    with _study(cohorts, cohort, out, park_report.FILES) as checkpoints:
         found = run_experiments(
             cohort,
             settings,
@@ -93,5 +93,4 @@ def reproduce_files(
             checkpoints=checkpoints,
         )
         park_report.write_experiments(found, out)
-        _write_key(cohort, out)
     return found, left_out
