@@ -90,6 +90,7 @@ set(scripts
   imaging/interpolate.py
   imaging/lanes.py
   imaging/masks.py
+  imaging/pooling.py
   imaging/resample.py
   imaging/vectors.py
   jobs/__init__.py
@@ -122,10 +123,12 @@ set(scripts
   organs/build.py
   organs/checks.py
   organs/choosing.py
+  organs/contour.py
   organs/correction.py
   organs/edges.py
   organs/features.py
   organs/growth.py
+  organs/lessons.py
   organs/locate.py
   organs/members.py
   organs/network.py
@@ -221,6 +224,7 @@ set(scripts
   studies/phantom.py
   studies/review.py
   studies/scores.py
+  studies/volumes.py
   studies/workers.py
   )
 set(resources

@@ -12,6 +12,7 @@ from ctatlas.imaging.descriptors import describe, descriptor_distance
 from ctatlas.imaging.filters import blur, isotropic, rescale
 from ctatlas.imaging.geodesic import geodesic_distance
 from ctatlas.imaging.masks import winners
+from ctatlas.imaging.pooling import pooled
 from ctatlas.imaging.resample import field_of_view, map_points, resample, sample
 from ctatlas.model.grid import Grid, affine_matrix
 from ctatlas.model.transform import Transform
@@ -121,3 +122,17 @@ def test_blanked_slices_are_dropped_but_the_top_of_a_head_is_not():
     assert unblanked(head) is head
     head.array[:40][np.hypot(offsets[:40, ..., 0], offsets[:40, ..., 1]) > 12] = -1000
     assert unblanked(head).grid.shape == (69, 110, 110)
+
+
+def test_pooling_weighs_each_voxel_by_the_toll_on_the_way(random):
+    shape = 4, 5, 6
+    arrays, toll = random.random((3, *shape)), random.uniform(0, 3, shape)
+    sums = np.array([*arrays, np.ones(shape)])
+    for axis in 2 * (1, 2, 3):
+        paid = np.moveaxis(toll.cumsum(axis - 1) - toll / 2, axis - 1, -1)
+        weights = np.exp(-np.abs(paid[..., None] - paid[..., None, :]))
+        lines = np.einsum("...ab,c...b->c...a", weights, np.moveaxis(sums, axis, -1))
+        sums = np.moveaxis(lines, -1, axis)
+    at = random.permutation(toll.size)[:40]
+    expected = (sums[:3] / sums[3]).reshape(3, -1)[:, at]
+    assert np.allclose(pooled(arrays, toll, at), expected, atol=1e-4)

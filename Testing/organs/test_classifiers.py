@@ -6,7 +6,7 @@ from scipy import ndimage, stats
 from ctatlas import Grid, OrganSettings, Volume
 from ctatlas.jobs.progress import SILENT
 from ctatlas.organs.bayes import classify, iterated_conditional_modes
-from ctatlas.organs.correction import contoured, without_strays
+from ctatlas.organs.contour import contoured, without_strays
 from ctatlas.organs.network import predict, train
 from ctatlas.organs.prior import Prior, fuse
 from ctatlas.organs.tissue import Gaussian, Histogram, core
@@ -21,6 +21,15 @@ def test_tissue_models_are_densities(random):
     expected = stats.norm.logpdf(at, 60, 15)
     assert Gaussian.fitted(hu).log_density(at) == pytest.approx(expected, abs=0.02)
     assert Histogram.fitted(hu, -125, 275).log_density(at) == pytest.approx(expected, abs=0.12)
+
+
+def test_the_densest_half_ignores_bright_bowel_in_the_core(random):
+    hu = random.normal(120, 12, 7000)
+    clean = Gaussian.of_densest_half(hu)
+    assert (clean.mean, clean.deviation) == pytest.approx((120, 12), abs=2.5)
+    mixed = Gaussian.of_densest_half(np.append(hu, random.uniform(220, 275, 3000)))
+    assert mixed.mean == pytest.approx(120, abs=3)
+    assert mixed.deviation < 21
 
 
 def test_a_prior_that_is_nowhere_sure_trains_on_its_surest_voxels():
@@ -88,4 +97,4 @@ def test_the_network_learns_what_no_line_separates():
     points = np.random.default_rng(0).uniform((4, -1), (6, 1), (9000, 2))
     truth = ((points[:, 0] > 5) ^ (points[:, 1] > 0)).astype(np.float32)
     layers = train(points[:4000].astype(np.float16), truth[:4000], 800, SILENT)
-    assert np.mean((predict(layers, points[4000:]) > 0) == truth[4000:]) > 0.96
+    assert np.mean((predict(layers, points[4000:].T) > 0) == truth[4000:]) > 0.96

@@ -34,11 +34,16 @@ def _thumbnail(image: Volume, from_template: Transform, grid: Grid) -> Volume:
 
 
 def with_thumbnails(atlas: OrganAtlas) -> OrganAtlas:
-    """The atlas with a thumbnail of each member, on a grid around its structures."""
-    grid = Grid.spanning(corners_of(atlas.probabilities.values()), _SPACING_MM, _MARGIN_MM)
-    made = thread_map(lambda m: _thumbnail(m.image, m.from_template, grid), atlas.members)
-    members = (replace(m, thumbnail=new) for m, new in zip(atlas.members, made, strict=True))
-    return replace(atlas, members=tuple(members))
+    """The atlas with a thumbnail of each member, all on one grid around its structures."""
+    grids = (member.thumbnail.grid for member in atlas.members if member.thumbnail)
+    around = Grid.spanning(corners_of(atlas.probabilities.values()), _SPACING_MM, _MARGIN_MM)
+    grid = next(grids, around)
+
+    def pictured(member: Member) -> Member:
+        made = member.thumbnail or _thumbnail(member.image, member.from_template, grid)
+        return replace(member, thumbnail=made)
+
+    return replace(atlas, members=tuple(thread_map(pictured, atlas.members)))
 
 
 def _most_alike_first(atlas: OrganAtlas, target: Target, members: Sequence[Member]) -> list[Member]:

@@ -5,26 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from scipy import ndimage
 
 from ctatlas.imaging.filters import blur
-from ctatlas.imaging.masks import pasted, window_of
+from ctatlas.imaging.masks import corners_of, pasted, window_of
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.atlas import OrganAtlas
 from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array, Grid
 from ctatlas.model.volume import Volume
 from ctatlas.organs.bayes import classify
+from ctatlas.organs.contour import SURE, certainty, contoured
 from ctatlas.organs.features import Evidence, voxel_features
 from ctatlas.organs.network import predict
 from ctatlas.organs.prior import Prior
 
-#: Log odds are kept within this, so that they interpolate well.
-SURE = 6.0
 #: The prior's say in the result. It steadies the network on scans unlike any member.
 _PRIOR_SHARE = 0.15
 _SMOOTHING_VOXELS = 0.5
-_LEAST_DICE = 0.5
+#: A result has outgrown its prior if this share of it lies where the prior is lower than that.
+_OUTGROWN_SHARE, _UNEXPECTED = 0.005, 0.1
+#: A result that is less certain than this would grow into its neighbours.
+_CLEAR = 0.88
+_MOST_STEPS = 12
+_ROOM_VOXELS = 12
 
 
 def _highest(parts: Iterable[Volume], grid: Grid) -> Array:
@@ -51,28 +54,41 @@ def _for_structure(layers: Sequence[Array], index: int, count: int) -> list[Arra
     return [np.vstack([weights, bias + identities[index]]), *layers[1:]]
 
 
-def without_strays(log_odds: Array, agreement: Array) -> Array:
-    """Drop the pieces that are neither the main one nor expected by most voters."""
-    pieces, count = ndimage.label(log_odds > 0)
-    if count < 2:
-        return log_odds
-    inside = pieces > 0
-    support = np.bincount(pieces[inside], agreement[inside])
-    kept = support > 0.5 * np.bincount(pieces[inside])
-    kept &= support > 0.01 * support.max()
-    kept[0] = kept[support.argmax()] = True
-    return np.where(kept[pieces], log_odds, np.float32(-1))
+def _corrected(layers: Sequence[Array], evidence: Evidence) -> Volume:
+    probability, at = evidence.prior.probability, evidence.doubtful()
+    features = voxel_features(evidence, at)
+    if len(features) + 1 != len(layers[0]):
+        raise InputError("The atlas's correction does not fit its structures. Build it again.")
+    learned = predict(layers, features).clip(-SURE, SURE)
+    expected = probability.array.take(at)
+    odds = np.full(probability.grid.shape, -SURE, np.float32)
+    odds.put(at, learned + _PRIOR_SHARE * (np.log((expected + 0.02) / (1.02 - expected)) - learned))
+    return Volume(blur(odds, _SMOOTHING_VOXELS), probability.grid)
 
 
-def contoured(log_odds: Volume, prior: Prior, usual_dice: float = 1) -> Volume:
-    """Corrected odds, moved so that zero is the contour, and without strays.
+def outgrown(image: Volume, evidence: Evidence, log_odds: Volume) -> Prior | None:
+    """A larger prior, if a clear result reaches well beyond the one that it came from.
 
-    Dice is highest if the probability is cut at half of it (Lipton et al. 2014). A cut at one half
-    would shrink a structure the more, the less certain it is.
+    One correction moves an edge by a few voxels only. An organ far larger than any member's is
+    followed step by step.
     """
-    cut, odds = np.clip(usual_dice, _LEAST_DICE, 1) / 2, log_odds.array
-    moved = np.where(odds > 0.5 - SURE, odds - np.float32(np.log(cut / (1 - cut))), odds)
-    return Volume(without_strays(moved.clip(max=SURE), prior.agreement), log_odds.grid)
+    inside = log_odds.array > 0
+    unexpected = inside & (evidence.spread[2] < _UNEXPECTED)
+    enough = _OUTGROWN_SHARE * np.count_nonzero(inside)
+    if np.count_nonzero(unexpected) <= enough or certainty(log_odds.array) < _CLEAR:
+        return None
+    prior, grid = evidence.prior, log_odds.grid
+    found = Volume(contoured(log_odds, prior).array > 0, grid)
+    if np.count_nonzero(unexpected & found.array) <= enough:
+        return None
+    reach = (found.trimmed() or found).bordered(_ROOM_VOXELS)
+    box = image.around(corners_of([reach, found])).grid
+    known = blur(pasted(found, box), 1)
+    probability, agreement = (
+        np.maximum(known, pasted(Volume(old, grid), box))
+        for old in (prior.probability.array, prior.agreement)
+    )
+    return Prior(Volume(probability, box), agreement)
 
 
 def correct(
@@ -82,23 +98,20 @@ def correct(
     classified: Mapping[str, Volume],
     progress: Progress,
 ) -> dict[str, Volume]:
-    """Each structure's corrected log odds, on the grid of its prior."""
+    """Each structure's corrected log odds, on the grid of its prior or on a larger crop."""
     names = [structure.name for structure in atlas.structures]
 
     def corrected(name: str) -> Volume:
-        evidence = gather_evidence(image, priors, classified, name)
-        probability, at = priors[name].probability, evidence.doubtful()
         layers = _for_structure(atlas.corrector, names.index(name), len(names))
-        features = voxel_features(evidence, at)
-        if len(features) + 1 != len(layers[0]):
-            raise InputError("The atlas's correction does not fit its structures. Build it again.")
-        learned = predict(layers, features.T).clip(-SURE, SURE)
-        expected = probability.array.take(at)
-        odds = np.full(probability.grid.shape, -SURE, np.float32)
-        odds.put(
-            at, learned + _PRIOR_SHARE * (np.log((expected + 0.02) / (1.02 - expected)) - learned)
-        )
-        return Volume(blur(odds, _SMOOTHING_VOXELS), probability.grid)
+        evidence = gather_evidence(image, priors, classified, name)
+        odds = _corrected(layers, evidence)
+        for _ in range(_MOST_STEPS):
+            if not (larger := outgrown(image, evidence, odds)):
+                break
+            again = classify(image, {name: larger}, atlas.settings)
+            evidence = gather_evidence(image, {**priors, name: larger}, again, name)
+            odds = _corrected(layers, evidence)
+        return odds
 
     largest_first = sorted(priors, key=lambda name: -priors[name].agreement.size)
     return dict(

@@ -16,6 +16,7 @@ import numpy as np
 
 from ctatlas.imaging.filters import blur
 from ctatlas.imaging.geodesic import geodesic_distance
+from ctatlas.imaging.pooling import pooled
 from ctatlas.imaging.resample import sample
 from ctatlas.model.grid import Array, Grid
 from ctatlas.model.volume import SOFT_TISSUE_HU, Volume
@@ -58,13 +59,14 @@ class _Tissue:
         self.window = min(SOFT_TISSUE_HU[0], rough - 125), max(SOFT_TISSUE_HU[1], 2 * rough - 250)
         self.raw = np.clip(evidence.hu, *self.window)
         self.smooth = blur(self.raw, 0.7)
-        low, middle, high = np.quantile(self.smooth[self.core][::3], [0.16, 0.5, 0.84]).tolist()
-        self.model = Gaussian(middle, max((high - low) / 2, 5))
+        self.model = Gaussian.of_densest_half(self.smooth[self.core][::3])
+        middle = self.model.mean
         #: How far the tissue stands out from fat.
         self.contrast = max(abs(middle + 100), 100)
         self.gradient = np.gradient(self.smooth)
         self.edges = np.sqrt(sum(part * part for part in self.gradient))
         self.usual_edge = float(np.median(self.edges[self.core][::7])) + 2
+        self.roughness = np.square(self.edges / (3 * self.usual_edge))
         apart = np.square((self.smooth - middle) / (2 * self.model.deviation + 5))
         self.likeness = 1 / (1 + apart * apart)
 
@@ -128,7 +130,7 @@ def _path_features(evidence: Evidence, tissue: _Tissue, at: Array) -> Iterator[A
     """How many edges, and how much other tissue, lie on the way to the core and to the outside."""
     inside = (evidence.spread[1] >= 0.9 * evidence.spread[1].max()) & (tissue.likeness > 0.5)
     outside = (evidence.spread[2] < 0.02) | (evidence.rivals > 0.9)
-    for toll in (np.square(tissue.edges / (3 * tissue.usual_edge)), 2 * (1 - tissue.likeness)):
+    for toll in (tissue.roughness, 2 * (1 - tissue.likeness)):
         inward, outward = (
             geodesic_distance(seeds, toll + 0.05).take(at) for seeds in (inside, outside)
         )
@@ -137,11 +139,16 @@ def _path_features(evidence: Evidence, tissue: _Tissue, at: Array) -> Iterator[A
         yield outward / (inward + outward + 0.01)
 
 
-def voxel_features(evidence: Evidence, at: Array) -> Array:
-    """Features as float16 [feature, voxel] for the voxels with the given flat indices."""
+def _region_features(evidence: Evidence, tissue: _Tissue, at: Array) -> Iterator[Array]:
+    """What is expected in the whole stretch of tissue, up to faint edges and up to strong ones."""
+    expected = evidence.prior.probability.array, evidence.prior.agreement, evidence.rivals
+    for toll in (tissue.roughness + 0.05, tissue.edges / 40 + 0.12):
+        yield from pooled(expected, toll, at)
+
+
+def voxel_features(evidence: Evidence, at: Array) -> list[Array]:
+    """Each feature's values in the voxels with the given flat indices."""
     tissue = _Tissue(evidence)
-    groups = [_prior_features(evidence, at)] + [
-        group(evidence, tissue, at)
-        for group in (_intensity_features, _tissue_features, _edge_features, _path_features)
-    ]
-    return np.array([feature.astype(np.float16) for group in groups for feature in group])
+    kinds = _intensity_features, _tissue_features, _edge_features, _path_features, _region_features
+    groups = [_prior_features(evidence, at), *(kind(evidence, tissue, at) for kind in kinds)]
+    return [feature for group in groups for feature in group]

@@ -18,7 +18,7 @@ _BATCH = 512
 _LEARNING_RATE = 4e-3
 _WEIGHT_DECAY = 0.1
 #: Noise on the inputs, in their standard deviations, keeps it from learning single subjects.
-_INPUT_NOISE = 0.15
+_INPUT_NOISE = 0.22
 _CHUNK = 4096
 
 
@@ -35,11 +35,11 @@ def _activations(layers: Sequence[Array], inputs: Array) -> list[Array]:
     return values
 
 
-def predict(layers: Sequence[Array], features: Array) -> Array:
-    """The log odds for each row of features."""
-    logits = np.empty(len(features), np.float32)
-    for at in range(0, len(features), _CHUNK):
-        inputs = features[at : at + _CHUNK].astype(np.float32)
+def predict(layers: Sequence[Array], features: Sequence[Array]) -> Array:
+    """The log odds of each voxel, from its value in each feature."""
+    logits = np.empty(len(features[0]), np.float32)
+    for at in range(0, len(logits), _CHUNK):
+        inputs = np.array([feature[at : at + _CHUNK] for feature in features], np.float32).T
         logits[at : at + _CHUNK] = _activations(layers, inputs)[-1][:, 0]
     return logits
 

@@ -18,7 +18,8 @@ from ctatlas.model.segmentation import Measurement, Segmentation
 from ctatlas.model.structure import Structure
 from ctatlas.model.volume import Volume
 from ctatlas.organs.atlas_space import carried_to, in_atlas_space
-from ctatlas.organs.correction import SURE, contoured, decide
+from ctatlas.organs.contour import SURE, contoured
+from ctatlas.organs.correction import decide
 from ctatlas.organs.locate import OTHER_REGION, Target, locate
 from ctatlas.organs.network import sigmoid
 from ctatlas.organs.prior import PRIORS

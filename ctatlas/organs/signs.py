@@ -12,17 +12,12 @@ from ctatlas.model.atlas import OrganAtlas, Signs
 from ctatlas.model.grid import Array
 from ctatlas.model.structure import other_side, structure_key
 from ctatlas.model.volume import Volume
-from ctatlas.organs.correction import SURE, contoured
-from ctatlas.organs.network import sigmoid
+from ctatlas.organs.contour import certainty, contoured, overlap
 from ctatlas.organs.prior import Prior
 
 #: Below this lie fat and gas, with or without contrast.
 _FAT_HU = -30
 _QUANTILES = np.linspace(0.05, 0.95, 10)
-
-
-def _overlap(shares: Array, found: Array, count: int) -> float:
-    return float(2 * shares[found].sum() / max(shares.sum() + count, 1e-6))
 
 
 def _tissue(image: Volume, odds: Volume) -> Array:
@@ -37,11 +32,11 @@ def _signs(image: Volume, prior: Prior, log_odds: Volume, twin: Volume | None) -
     fat = float(expected[hu < _FAT_HU].sum() / max(expected.sum(), 1e-6))
     if not (count := int(np.count_nonzero(log_odds.array > 0))):
         return Signs(0, 0, 0, 0, 0, 0, fat)
-    odds = pasted(Volume(log_odds.array + SURE, log_odds.grid), grid) - SURE
-    found, other = odds > 0, _tissue(image, twin) if twin else ()
+    found = pasted(Volume(log_odds.array > 0, log_odds.grid), grid)
+    other = _tissue(image, twin) if twin else ()
     return Signs(
-        certainty=_overlap(np.where(odds > 0.5 - SURE, sigmoid(odds), 0), found, count),
-        accord=_overlap(expected, found, count),
+        certainty=certainty(log_odds.array),
+        accord=overlap(pasted(prior.probability, log_odds.grid), log_odds.array > 0),
         volume_ml=count * grid.voxel_ml,
         fill=count / max(float(prior.agreement.sum()), 1),
         spread_hu=float(hu[found].std()) if found.any() else 0,

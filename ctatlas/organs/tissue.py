@@ -11,6 +11,8 @@ from ctatlas.model.grid import Array
 #: Where few voxels reach the threshold, this share of the expected volume is used instead.
 _LEAST_CORE_SHARE = 0.1
 _LEAST_DEVIATION_HU = 3.0
+#: In standard deviations of a normal distribution.
+_QUARTILES_APART = 1.35
 _BINS = 256
 
 
@@ -32,6 +34,14 @@ class Gaussian:
     @classmethod
     def fitted(cls, hu: Array) -> Gaussian:
         return cls(float(hu.mean()), max(float(hu.std()), _LEAST_DEVIATION_HU))
+
+    @classmethod
+    def of_densest_half(cls, hu: Array) -> Gaussian:
+        """From the narrowest range that holds half of the values, which ignores other tissue."""
+        quantiles = np.quantile(hu, np.linspace(0, 1, 41))
+        widths = quantiles[20:] - quantiles[:21]
+        first = widths.argmin()
+        return cls(float(quantiles[first + 10]), max(float(widths[first]) / _QUARTILES_APART, 5))
 
     def log_density(self, hu: Array) -> Array:
         peak = float(-np.log(self.deviation * np.sqrt(2 * np.pi)))

@@ -9,37 +9,30 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints
-from ctatlas.imaging.filters import blur_vectors
 from ctatlas.imaging.masks import pasted
-from ctatlas.imaging.resample import resample
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.atlas import WHOLE, Member, OrganAtlas, Signs
 from ctatlas.model.grid import Array
-from ctatlas.model.transform import Transform
-from ctatlas.model.volume import SOFT_TISSUE_HU, Volume
+from ctatlas.model.volume import Volume
 from ctatlas.organs.bayes import classify
 from ctatlas.organs.choosing import choose_voters
 from ctatlas.organs.correction import decide, gather_evidence
 from ctatlas.organs.features import voxel_features
+from ctatlas.organs.lessons import LESSONS, lessons
 from ctatlas.organs.locate import Target
 from ctatlas.organs.network import train
 from ctatlas.organs.prior import Prior, from_population, fuse
 from ctatlas.organs.signs import read_signs, usual_signs
 from ctatlas.organs.template import probability_maps
-from ctatlas.organs.voting import MARGIN_MM, collect_ballots
+from ctatlas.organs.voting import collect_ballots
 
 #: More members than this for one structure teach little more, and take longer.
 _MOST_PUPILS = 16
 #: Maps from more members than this differ little, and each pupil needs its own.
 _MOST_CLASSMATES = 50
-#: Each member is shown once with each: the most voters, and whether its contrast is altered.
-#: Priors from few voters are poor, which teaches the repair of larger errors.
-_LESSONS = ((None, False), (None, True), (4, False), (2, True))
-_VOXELS_PER_LESSON = 8000
+_VOXELS_PER_LESSON = 6000
 _MOST_VOXELS = 3_000_000
 _STEPS_PER_STRUCTURE = 1500
-#: How far a member's own labels are pushed about, to stand in for voters that it lacks.
-_PUSH_MM = 3.0
 
 
 def _pupils(members: Sequence[Member]) -> list[Member]:
@@ -50,30 +43,6 @@ def _pupils(members: Sequence[Member]) -> list[Member]:
         if min(shown) < _MOST_PUPILS:
             chosen.append(members[n])
     return chosen
-
-
-def with_other_contrast(image: Volume, random: np.random.Generator) -> Volume:
-    """The image with less or more enhancement, a slightly different calibration, and noise."""
-    gain_hu = 155 * (random.uniform(*random.choice([(0.1, 0.5), (0.5, 1.8)])) - 1)
-    low, high = float(image.array.min()), float(image.array.max())
-    # Enhancement lies between muscle and bone, and both of those stay as they are.
-    before = np.array([-2000, -125, -60, 45, 200, 275, 600, 4000])
-    change = [0, 0, *random.normal(0, 5, 2), gain_hu, max(gain_hu - 30, 0), 0, 0]
-    hu = np.interp(image.array, before, before + change).astype(np.float32)
-    hu += random.standard_normal(hu.shape, np.float32) * random.uniform(0, 10)
-    window = SOFT_TISSUE_HU if random.random() < 0.4 else (low, high)
-    return Volume(hu, image.grid).clipped((low, high)).clipped(window)
-
-
-def _pushed(member: Member, name: str, random: np.random.Generator) -> Prior:
-    """The member's own label under a random smooth warp."""
-    mask, grid = member.masks[name], member.image.grid
-    box = grid.cropped(grid.window_around(mask.grid.corners_lps(), MARGIN_MM))
-    coarse = box.rescaled(8)
-    field = blur_vectors(random.standard_normal((*coarse.shape, 3), np.float32), 1.2)
-    field *= _PUSH_MM * random.uniform(0.4, 1.4) / field.std()
-    pushed = resample(mask, box, Transform(displacement=Volume(field, coarse)), 0).array / WHOLE
-    return Prior(Volume(pushed, box), pushed)
 
 
 def _as_target(atlas: OrganAtlas, member: Member) -> Target:
@@ -94,7 +63,6 @@ def _lessons(
 ) -> Iterator[tuple[Volume, dict[str, Prior]]]:
     """The image and its priors from an atlas that it is not in, in several variations."""
     others, target = atlas.members, _as_target(atlas, member)
-    image = target.image
     ballots, usual = {}, {}
     if others and atlas.settings.prior == "members":
         ballots = collect_ballots(target, others, atlas.settings.voters, SILENT)
@@ -102,15 +70,7 @@ def _lessons(
     elif others:
         maps = probability_maps(others, atlas.template.grid)
         usual = from_population(replace(atlas, probabilities=maps), target, SILENT)
-    for voters, altered in _LESSONS:
-        priors = usual | {n: _pushed(member, n, random) for n in member.masks if n not in usual}
-        for name, ballot in ballots.items():
-            # One or two voters may all be far off, which alone would teach distrust of any prior.
-            if voters and len(ballot.votes) <= 2 and name in member.masks:
-                priors[name] = _pushed(member, name, random)
-            elif voters and voters < len(ballot.votes):
-                priors[name] = fuse(ballot, random.permutation(len(ballot.votes))[:voters])
-        yield with_other_contrast(image, random) if altered else image, priors
+    return lessons(member, target.image, usual, ballots, random)
 
 
 def _examples(
@@ -134,7 +94,7 @@ def _examples(
         identity = np.zeros((count, len(names)), np.float16)
         identity[:, names.index(name)] = 1
         truth = pasted(mask, evidence.prior.probability.grid).take(at) / np.float32(WHOLE)
-        yield np.hstack([voxel_features(evidence, at).T, identity]), truth
+        yield np.column_stack([*voxel_features(evidence, at), identity]).astype(np.float16), truth
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,9 +107,9 @@ class _Homework:
 
 def _homework(atlas: OrganAtlas, member: Member, count: int) -> _Homework:
     random = np.random.default_rng(list(member.key.encode()))
-    lessons = _lessons(atlas, member, random)
-    first = next(lessons)
-    shown = itertools.chain([first], lessons) if count else ()
+    variations = _lessons(atlas, member, random)
+    first = next(variations)
+    shown = itertools.chain([first], variations) if count else ()
     examples = [pair for one in shown for pair in _examples(atlas, member, one, count, random)]
 
     def packed(shares: Array) -> Array:
@@ -178,8 +138,8 @@ def trained(
     """The atlas with its learned correction, if its settings ask for one, and with its norms."""
     pupils, learns = _pupils(atlas.members), atlas.settings.classifier == "learned"
     showing, learning, judging = progress.split(2 * len(pupils), learns, len(pupils) / 4)
-    lessons = len(_LESSONS) * sum(len(pupil.masks) for pupil in pupils)
-    count = min(_VOXELS_PER_LESSON, _MOST_VOXELS // lessons) * learns
+    shown = len(LESSONS) * sum(len(pupil.masks) for pupil in pupils)
+    count = min(_VOXELS_PER_LESSON, _MOST_VOXELS // shown) * learns
 
     homework = showing.spread(
         lambda task: checkpoints.kept(lambda: _homework(*task), task),

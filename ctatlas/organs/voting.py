@@ -9,6 +9,7 @@ import numpy as np
 
 from ctatlas.imaging.descriptors import describe, descriptor_distance
 from ctatlas.imaging.filters import blur
+from ctatlas.imaging.masks import points_in
 from ctatlas.imaging.resample import field_of_view, resample
 from ctatlas.jobs.progress import Progress
 from ctatlas.jobs.threads import thread_map
@@ -18,7 +19,7 @@ from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
 from ctatlas.organs.locate import Target
 from ctatlas.registration.dense import COARSE_ROUNDS, register_dense
-from ctatlas.registration.fields import compose, invert, unfolded
+from ctatlas.registration.fields import compose, invert, unfolded, unmap_points
 from ctatlas.registration.pyramid import Pyramid
 from ctatlas.registration.rounds import Round
 
@@ -72,6 +73,10 @@ def _through_template(target: Target, members: Sequence[Member]) -> list[_Voter]
 def _box(target: Target, name: str, voters: Sequence[_Voter]) -> Volume | None:
     """The part of the target in which more than a few voters put the structure."""
     grid = target.image.grid.rescaled(2 * target.image.grid.spacing_mm[0])
+    reached = [unmap_points(v.from_target, points_in(v.member.masks[name], 200)) for v in voters]
+    grid = grid.cropped(grid.window_around(np.concatenate(reached), MARGIN_MM))
+    if 0 in grid.size:
+        return None
     votes = sum(resample(v.member.masks[name], grid, v.from_target, 0).array for v in voters)
     likely = Volume(np.asarray(votes > max(0.2 * np.max(votes), 1)), grid).trimmed()
     return likely and target.image.around(likely.grid.corners_lps(), MARGIN_MM)

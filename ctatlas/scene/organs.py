@@ -15,7 +15,7 @@ from ctatlas.scene import cohort, inputs, outputs, probabilities, results, table
 from ctatlas.scene.cohort import Cohort
 from ctatlas.scene.general import File, summary_of, whole
 from ctatlas.scene.geometry import Node
-from ctatlas.scene.jobs import Steps, command
+from ctatlas.scene.jobs import Finished, Steps, command
 from ctatlas.scene.results import Found, Study
 from ctatlas.scene.scratch import scratch
 
@@ -170,6 +170,17 @@ def export_atlas(atlas: File, out: File) -> Steps[Study]:
     return Study(Path(out))
 
 
+def _study(
+    verb: str, subjects: Cohort, out: File, aliases: File | None, **options: object
+) -> Steps[Finished]:
+    with scratch() as folder:
+        table = yield from cohort.cohort_file(subjects, folder)
+        output = results.folder(out)
+        return (
+            yield command("organs", verb, table, output=output, aliases=whole(aliases), **options)
+        )
+
+
 def validate(
     subjects: Cohort,
     out: File,
@@ -181,18 +192,16 @@ def validate(
     atlas_size: int | None = None,
 ) -> Steps[Study]:
     """Cross-validate, write the report into the folder `out`, and load its tables and a plot."""
-    with scratch() as folder:
-        finished = yield command(
-            "organs",
-            "validate",
-            (yield from cohort.cohort_file(subjects, folder)),
-            output=results.folder(out),
-            settings=settings,
-            structures=structures,
-            aliases=whole(aliases),
-            folds=folds,
-            atlas_size=atlas_size,
-        )
+    finished = yield from _study(
+        "validate",
+        subjects,
+        out,
+        aliases,
+        settings=settings,
+        structures=structures,
+        folds=folds,
+        atlas_size=atlas_size,
+    )
     rows, nodes = results.tables_in(Path(out), ["summary", "scores"])
     order = list(dict.fromkeys(row["subject"] for row in rows["scores"]))
     scores = [row | {"n": str(order.index(row["subject"]) + 1)} for row in rows["scores"]]
@@ -215,18 +224,16 @@ def reproduce(
 
     `sample` names the subject for their Table II.
     """
-    with scratch() as folder:
-        finished = yield command(
-            "organs",
-            "reproduce",
-            (yield from cohort.cohort_file(subjects, folder)),
-            output=results.folder(out),
-            settings=settings,
-            structures=structures,
-            aliases=whole(aliases),
-            folds=folds,
-            sample=sample,
-        )
+    finished = yield from _study(
+        "reproduce",
+        subjects,
+        out,
+        aliases,
+        settings=settings,
+        structures=structures,
+        folds=folds,
+        sample=sample,
+    )
     rows, nodes = results.tables_in(Path(out), ("table3", "table2", "table1", "trials"))
     rates = tables.curves(rows["trials"], "false_positive_rate", "false_negative_rate", "variant")
     axes = "False positive rate", "False negative rate"

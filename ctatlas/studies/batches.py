@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints, fingerprint
+from ctatlas.files.control_points import points_files
 from ctatlas.files.images import image_ending, stem
 from ctatlas.files.results import result_ending
 from ctatlas.files.scans import read_scan, scan_files
@@ -39,6 +40,16 @@ def scan_names(scans: Sequence[Path]) -> list[str]:
             for s in scans
         ]
     )
+
+
+def points_for(scans: Sequence[Path], given: str | Path | None) -> dict[Path, Path]:
+    """By scan, its markups in the folder `given`. For a single scan that may be the file itself."""
+    if given is None:
+        return {}
+    if len(scans) == 1 and not Path(given).is_dir():
+        return {scans[0]: Path(given)}
+    named = dict(zip(scan_names(scans), scans, strict=True))
+    return {named[name]: path for name, path in points_files(Path(given), list(named)).items()}
 
 
 def output_paths(scans: Sequence[Path], out: Path, ending: str) -> list[Path]:

@@ -32,12 +32,11 @@ from ctatlas.model.mesh import TetMesh
 from ctatlas.model.structure import Structure
 from ctatlas.model.verdict import Verdict
 from ctatlas.model.volume import Volume
-from ctatlas.studies.batches import Outcome, output_paths, run_scans
+from ctatlas.studies.batches import Outcome, output_paths, points_for, run_scans
 from ctatlas.studies.bone_inputs import named_like
 from ctatlas.studies.overlay import overlay_png
-from ctatlas.studies.review import FAILED, write_review
-
-_COLUMNS = ("scan", "structure", "label", "volume_ml", "mean_hu", "verdict", "note")
+from ctatlas.studies.review import write_review
+from ctatlas.studies.volumes import write_volumes
 
 
 @dataclass(frozen=True)
@@ -99,15 +98,7 @@ class MeshFacts:
 
 
 def _write_volumes(path: Path, outcomes: Sequence[Outcome[MeshFacts]]) -> None:
-    rows: list[tuple[object, ...]] = []
-    for outcome in outcomes:
-        name = outcome.output.stem
-        for bone in outcome.result.bones if outcome.result else ():
-            which, verdict = bone.structure, bone.verdict or Verdict()
-            found = bone.volume_ml, bone.mean_hu, verdict.state, verdict.reason
-            rows.append((name, which.name, which.value, *found, bone.predicted_share))
-        rows += [(name, "", "", "", "", FAILED, outcome.error, "")] * bool(outcome.error)
-    write_table(path, (*_COLUMNS, "predicted_share"), rows)
+    write_volumes(path, outcomes, lambda facts: facts.bones, ["predicted_share"])
 
 
 def _overlay(fit: BoneFit, scan: Volume, labels: Volume) -> bytes:
@@ -197,7 +188,7 @@ def fit_files(
     """
     paths, asked, out = find_scans(scans), extras or Extras(), Path(out)
     targets, own = output_paths(paths, out, ".vtu"), named_like(paths, labels, "labels")
-    starts = named_like(paths, start, "starting points", (".fcsv", ".mrk.json"))
+    starts = points_for(paths, start)
     defects = named_like(paths, defect, "defects")
     wanted = {target: asked if target == out else asked.beside(target) for target in targets}
     guides = [Path(atlas), *own.values(), *starts.values(), *defects.values()]

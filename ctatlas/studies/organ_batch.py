@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple
 from pathlib import Path
 
 from ctatlas.files.atomic import check_ending, check_output, staged
-from ctatlas.files.control_points import points_files, read_guiding_points
+from ctatlas.files.control_points import read_guiding_points
 from ctatlas.files.images import image_ending, stem, write_image
 from ctatlas.files.label_names import read_aliases
 from ctatlas.files.landmarks import write_landmarks
 from ctatlas.files.organ_atlas import load_organ_atlas
 from ctatlas.files.results import TG263, Naming, check_result, write_result
 from ctatlas.files.scans import find_scans
-from ctatlas.files.tables import write_table
 from ctatlas.files.transforms import write_transform
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.errors import InputError
@@ -24,29 +23,18 @@ from ctatlas.model.verdict import Verdict
 from ctatlas.model.volume import Volume
 from ctatlas.organs.segment import probability_percent, segment
 from ctatlas.registration.fields import invert
-from ctatlas.studies.batches import Outcome, output_paths, run_scans, scan_names
+from ctatlas.studies.batches import Outcome, output_paths, points_for, run_scans
 from ctatlas.studies.overlay import overlay_png
-from ctatlas.studies.review import FAILED, write_review
+from ctatlas.studies.review import write_review
+from ctatlas.studies.volumes import write_volumes
 
 Measurements = tuple[Measurement, ...]
 
-_COLUMNS = ("scan", "structure", "label", "volume_ml", "mean_hu", "verdict", "note")
 _TRANSFORM_SPACING_MM = 4.0
 
 
 def verdicts_of(measurements: Measurements) -> dict[str, Verdict]:
     return {found.structure.name: found.verdict for found in measurements}
-
-
-def _write_volumes(path: Path, outcomes: Iterable[Outcome[Measurements]]) -> None:
-    rows: list[tuple[object, ...]] = []
-    for outcome in outcomes:
-        name = stem(outcome.output)
-        rows += [
-            (name, *astuple(m.structure), m.volume_ml, m.mean_hu, *astuple(m.verdict))
-            for m in outcome.result or ()
-        ] or [(name, "", "", "", "", FAILED, outcome.error)]
-    write_table(path, _COLUMNS, rows)
 
 
 def write_segmentation(
@@ -69,7 +57,7 @@ def write_segmentation(
         write_result(
             result.labels, result.structures, out / path.name, source, notes=notes, naming=naming
         )
-        _write_volumes(out / f"{name}.volumes.csv", [Outcome(path, path, result.measurements)])
+        write_volumes(out / f"{name}.volumes.csv", [Outcome(path, path, result.measurements)], iter)
         picture = overlay_png(scan, result.labels, result.structures)
         (out / f"{name}.overlay.png").write_bytes(picture)
         for structure in result.structures if probabilities else ():
@@ -79,15 +67,6 @@ def write_segmentation(
             )
             percent = probability_percent(result, structure.name)
             write_image(percent, out / f"{name}.probabilities" / file)
-
-
-def _given_points(points: str | Path | None, scans: Sequence[Path]) -> dict[Path, Path]:
-    if points is None:
-        return {}
-    if len(scans) == 1 and not Path(points).is_dir():
-        return {scans[0]: Path(points)}
-    named = dict(zip(scan_names(scans), scans, strict=True))
-    return {named[name]: path for name, path in points_files(Path(points), list(named)).items()}
 
 
 def _extra_paths(
@@ -127,7 +106,7 @@ def segment_files(
     from scan points to template points. In a folder their names follow each scan's.
     """
     paths, out = find_scans(scans), Path(out)
-    targets, given = output_paths(paths, out, ending), _given_points(points, paths)
+    targets, given = output_paths(paths, out, ending), points_for(paths, points)
     found_points = _extra_paths(points_out, ".mrk.json", targets, out)
     transforms = _extra_paths(transform_out, ".h5", targets, out)
     for target in targets:
@@ -157,6 +136,6 @@ def segment_files(
     starts = {str(scan): path for scan, path in given.items()}
     outcomes = run_scans(job, paths, targets, (Path(atlas), options, starts), progress)
     if targets != [out]:
-        _write_volumes(out / "volumes.csv", outcomes)
+        write_volumes(out / "volumes.csv", outcomes, iter)
         write_review(out, outcomes, verdicts_of)
     return outcomes

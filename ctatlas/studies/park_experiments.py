@@ -25,7 +25,7 @@ from ctatlas.model.volume import Volume
 from ctatlas.organs.atlas_space import in_atlas_space
 from ctatlas.organs.bayes import TissueModels, tissue_models
 from ctatlas.organs.build import assemble
-from ctatlas.organs.correction import SURE
+from ctatlas.organs.contour import SURE
 from ctatlas.organs.locate import Target, locate
 from ctatlas.organs.members import LeaveOut, refuse
 from ctatlas.organs.prior import from_population
