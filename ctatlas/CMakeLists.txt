@@ -126,6 +126,7 @@ set(scripts
   organs/contour.py
   organs/correction.py
   organs/edges.py
+  organs/enhancement.py
   organs/features.py
   organs/growth.py
   organs/lessons.py

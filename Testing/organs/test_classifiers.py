@@ -7,6 +7,7 @@ from ctatlas import Grid, OrganSettings, Volume
 from ctatlas.jobs.progress import SILENT
 from ctatlas.organs.bayes import classify, iterated_conditional_modes
 from ctatlas.organs.contour import contoured, without_strays
+from ctatlas.organs.enhancement import enhanced, organ_hu
 from ctatlas.organs.network import predict, train
 from ctatlas.organs.prior import Prior, fuse
 from ctatlas.organs.tissue import Gaussian, Histogram, core
@@ -30,6 +31,22 @@ def test_the_densest_half_ignores_bright_bowel_in_the_core(random):
     mixed = Gaussian.of_densest_half(np.append(hu, random.uniform(220, 275, 3000)))
     assert mixed.mean == pytest.approx(120, abs=3)
     assert mixed.deviation < 21
+
+
+def test_enhancement_moves_the_organ_and_neither_fat_nor_bone():
+    hu = np.resize(np.int16([-3000, -800, -100, 140, 400, 3000]), GRID.shape)
+    image, limits = Volume(hu, GRID), (-1000, 1500)
+    assert enhanced(image, 140, 45, limits).array.flat[:6].tolist() == [
+        -1000,
+        -800,
+        -100,
+        45,
+        400,
+        1500,
+    ]
+    assert organ_hu(np.array([-900] * 5 + [60] * 5)) == 60
+    assert organ_hu(lung := np.array([-850] * 19 + [40])) is None
+    assert (enhanced(image, organ_hu(lung), 45, limits).array == hu.clip(*limits)).all()
 
 
 def test_a_prior_that_is_nowhere_sure_trains_on_its_surest_voxels():

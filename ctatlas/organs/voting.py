@@ -8,16 +8,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctatlas.imaging.descriptors import describe, descriptor_distance
-from ctatlas.imaging.filters import blur
-from ctatlas.imaging.masks import points_in
+from ctatlas.imaging.filters import blur, rescale
+from ctatlas.imaging.masks import pasted, points_in
 from ctatlas.imaging.resample import field_of_view, resample
 from ctatlas.jobs.progress import Progress
 from ctatlas.jobs.threads import thread_map
-from ctatlas.model.atlas import Member
+from ctatlas.model.atlas import WHOLE, Member
 from ctatlas.model.grid import Array, Grid
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
+from ctatlas.organs.enhancement import enhanced, organ_hu
 from ctatlas.organs.locate import Target
+from ctatlas.organs.tissue import core
 from ctatlas.registration.dense import COARSE_ROUNDS, register_dense
 from ctatlas.registration.fields import compose, invert, unfolded, unmap_points
 from ctatlas.registration.pyramid import Pyramid
@@ -36,7 +38,7 @@ _STRUCTURE_ROUNDS = (
 _MOST_VOXELS = 400_000
 MARGIN_MM = 16.0
 _MEMBER_MARGIN_MM = 24.0
-_PATCH_SIGMA_VOXELS = 1.5
+_PATCH_SIGMA_VOXELS = 2.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,22 +72,23 @@ def _through_template(target: Target, members: Sequence[Member]) -> list[_Voter]
     return list(thread_map(linked, members))
 
 
-def _box(target: Target, name: str, voters: Sequence[_Voter]) -> Volume | None:
-    """The part of the target in which more than a few voters put the structure."""
+def _rough_votes(target: Target, name: str, voters: Sequence[_Voter]) -> Volume | None:
+    """The share of votes, on a coarse crop where more than a few voters put the structure."""
     grid = target.image.grid.rescaled(2 * target.image.grid.spacing_mm[0])
     reached = [unmap_points(v.from_target, points_in(v.member.masks[name], 200)) for v in voters]
     grid = grid.cropped(grid.window_around(np.concatenate(reached), MARGIN_MM))
     if 0 in grid.size:
         return None
     votes = sum(resample(v.member.masks[name], grid, v.from_target, 0).array for v in voters)
-    likely = Volume(np.asarray(votes > max(0.2 * np.max(votes), 1)), grid).trimmed()
-    return likely and target.image.around(likely.grid.corners_lps(), MARGIN_MM)
+    likely = np.asarray(votes > max(0.2 * np.max(votes), 1))
+    return Volume(likely * votes / (WHOLE * len(voters)), grid).trimmed()
 
 
 def _ballot(target: Target, name: str, voters: Sequence[_Voter]) -> Ballot | None:
-    box = _box(target, name, voters)
-    if box is None:
+    if not (rough := _rough_votes(target, name, voters)):
         return None
+    box = target.image.around(rough.grid.corners_lps(), MARGIN_MM)
+    wanted = organ_hu(rescale(box, rough.grid).array[core(rough.array, 0.9)])
     finest = float(
         box.grid.spacing_mm[0] * np.clip((box.array.size / _MOST_VOXELS) ** (1 / 3), 1, 1.6)
     )
@@ -98,9 +101,9 @@ def _ballot(target: Target, name: str, voters: Sequence[_Voter]) -> Ballot | Non
 
     def vote(voter: _Voter) -> tuple[Array, Array, Array]:
         image, mask = voter.member.image, voter.member.masks[name]
-        moving = Pyramid(
-            image.around(mask.grid.corners_lps(), _MEMBER_MARGIN_MM).clipped(target.hu)
-        )
+        crop = image.around(mask.grid.corners_lps(), _MEMBER_MARGIN_MM)
+        own = organ_hu(crop.array[pasted(mask, crop.grid) > WHOLE // 2][::5])
+        moving = Pyramid(enhanced(crop, own, wanted, target.hu))
         transform = register_dense(fixed, moving, voter.from_target, rounds)
         warped = describe(resample(moving.level(finest), grid, transform).array)
         unlikeness = blur(descriptor_distance(described.array, warped), _PATCH_SIGMA_VOXELS)
