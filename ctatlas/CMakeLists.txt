@@ -5,6 +5,7 @@ set(scripts
   bones/__init__.py
   bones/appearance.py
   bones/bootstrap.py
+  bones/boundary.py
   bones/compare.py
   bones/density.py
   bones/distance.py
@@ -90,6 +91,7 @@ set(scripts
   imaging/interpolate.py
   imaging/lanes.py
   imaging/masks.py
+  imaging/network.py
   imaging/pooling.py
   imaging/resample.py
   imaging/vectors.py
@@ -132,7 +134,6 @@ set(scripts
   organs/lessons.py
   organs/locate.py
   organs/members.py
-  organs/network.py
   organs/placing.py
   organs/prior.py
   organs/segment.py

@@ -4,11 +4,11 @@ from making import dice
 from scipy import ndimage, stats
 
 from ctatlas import Grid, OrganSettings, Volume
+from ctatlas.imaging.network import predict, train
 from ctatlas.jobs.progress import SILENT
 from ctatlas.organs.bayes import classify, iterated_conditional_modes
 from ctatlas.organs.contour import contoured, without_strays
 from ctatlas.organs.enhancement import enhanced, organ_hu
-from ctatlas.organs.network import predict, train
 from ctatlas.organs.prior import Prior, fuse
 from ctatlas.organs.tissue import Gaussian, Histogram, core
 from ctatlas.organs.voting import Ballot
@@ -113,5 +113,5 @@ def test_only_pieces_that_the_voters_expect_are_kept():
 def test_the_network_learns_what_no_line_separates():
     points = np.random.default_rng(0).uniform((4, -1), (6, 1), (9000, 2))
     truth = ((points[:, 0] > 5) ^ (points[:, 1] > 0)).astype(np.float32)
-    layers = train(points[:4000].astype(np.float16), truth[:4000], 800, SILENT)
+    layers = train(points[:4000].astype(np.float16), truth[:4000], 800, 0.15, SILENT)
     assert np.mean((predict(layers, points[4000:].T) > 0) == truth[4000:]) > 0.96

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ctatlas.bones.boundary import learn_boundary
 from ctatlas.bones.density import fit_density, with_corners_swapped
 from ctatlas.bones.edges import profiles_in
 from ctatlas.bones.fit import MARGIN_MM
 from ctatlas.bones.inside import anchored
 from ctatlas.bones.mesher import mesh_bones
 from ctatlas.bones.sets import patches_on
+from ctatlas.bones.surface import smooth_field
 from ctatlas.bones.topology import Topology
 from ctatlas.imaging.filters import isotropic
 from ctatlas.imaging.resample import resample, sample
@@ -165,6 +167,7 @@ def template_atlas(
     )
     around = isotropic(scan.around(points, _margin_mm(points)), spacing_mm, hu)
     step_mm = float(np.clip(0.4 * side_mm, 0.3, 1.2))
+    fields = {s.value: smooth_field(mask, topology.edge_mm(points)) for s, mask in masks.items()}
     return BoneAtlas(
         settings,
         replace(mesh, sets=MeshSets(nearest, patches_on(topology, points, patches))),
@@ -174,6 +177,7 @@ def template_atlas(
         Volume(np.rint(around.array).astype(np.int16), around.grid),
         profiles_in(near, topology, points, step_mm),
         step_mm,
+        learn_boundary(near, hu, topology, points, fields, step_mm),
         anchors,
         members=1,
         voxel_mm=side_mm,

@@ -44,7 +44,7 @@ def fineness(topology: Topology, points: Array, step_mm: float) -> int:
     return max(round((5 * step_mm / topology.edge_mm(points)) ** 2), 1)
 
 
-def _normals(topology: Topology, points: Array, step_mm: float) -> Array:
+def smooth_normals(topology: Topology, points: Array, step_mm: float) -> Array:
     """Without the bumps that the scan cannot show: moving along those would grow spikes."""
     rounds = 3 * (fineness(topology, points, step_mm) - 1)
     normals = topology.smoothed(topology.normals(points), rounds)
@@ -57,7 +57,7 @@ def profiles_in(
     """The scan along the normal of each surface vertex, from inside to outside."""
     offsets = step_mm * np.arange(-reach, reach + 1)
     return along_normals(
-        scan, points[topology.surface], _normals(topology, points, step_mm), offsets
+        scan, points[topology.surface], smooth_normals(topology, points, step_mm), offsets
     )
 
 
@@ -132,7 +132,7 @@ class EdgeModel:
         """The mesh with its surface, or `among` that, on the edge."""
         for search in _SEARCHES:
             outwards = (self._offsets_mm(points, search) * among)[:, None]
-            shifts = outwards * _normals(self.topology, points, self.step_mm)
+            shifts = outwards * smooth_normals(self.topology, points, self.step_mm)
             extra = fineness(self.topology, points, self.step_mm) - 1
             points = pushed(self.topology, points, self.topology.smoothed(shifts, extra), angles)
         return points

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
+from ctatlas.bones.boundary import on_boundary
 from ctatlas.bones.doubt import bump_doubt
 from ctatlas.bones.edges import EdgeModel
 from ctatlas.bones.posterior import ShapePrior
@@ -15,6 +16,7 @@ from ctatlas.bones.quality import Angles, untangled
 from ctatlas.bones.sight import Sight
 from ctatlas.model.bone_atlas import BoneAtlas
 from ctatlas.model.grid import Array
+from ctatlas.model.volume import HuRange
 
 FITTING_ANGLES = Angles(least=6, good=10, drag=0.05)
 
@@ -45,6 +47,8 @@ class Finisher:
     atlas: BoneAtlas
     prior: ShapePrior
     edges: EdgeModel
+    #: What the scan of `edges` is clipped to.
+    hu: HuRange
 
     def sound(self, points: Array) -> Array:
         return untangled(self.edges.topology, points, self.atlas.mesh.points_lps, FITTING_ANGLES)
@@ -60,7 +64,10 @@ class Finisher:
                 break
             regions = topology.regions(doubt > _SUSPECT_FOOT)
             points = self._without_bumps(points, np.isin(regions, regions[doubt > peak]))
-        return points
+        scan, step_mm = self.edges.scan, self.edges.step_mm
+        return on_boundary(
+            self.atlas.boundary, scan, self.hu, topology, points, free, step_mm, FITTING_ANGLES
+        )
 
     def _without_bumps(self, points: Array, suspect: Array) -> Array:
         """Bright bowel or a neighbouring bone can draw out a tongue, which a true spur resembles.

@@ -202,10 +202,12 @@ class Fitter:
         images = _label_image(own), _label_image(sight.filled(given, own, start))
         return self._register(*images, start, self._scaled(_LABEL_ROUNDS))
 
-    def _finished(self, edges: EdgeModel, points: Array, guides: Guides) -> tuple[Array, ...]:
+    def _finished(
+        self, edges: EdgeModel, hu: HuRange, points: Array, guides: Guides
+    ) -> tuple[Array, ...]:
         """The vertices, the agreement on the surface, and the errors of what is predicted."""
         atlas, topology, masks = self.atlas, self.topology, guides.masks
-        finisher = Finisher(atlas, self._prior, edges)
+        finisher = Finisher(atlas, self._prior, edges, hu)
         points = finisher.sound(points)
         if len(masks) < len(atlas.mesh.structures):
             points = finisher.on_edges(points, masks)
@@ -238,7 +240,7 @@ class Fitter:
         crop = sight.filled(crop, self._image.clipped(hu), transform)
         edges = EdgeModel(topology, atlas.profiles.clip(*hu), atlas.profile_step_mm, crop, sight)
         points, agreement, errors_mm = self._finished(
-            edges, self._carried(transform, sight), guides
+            edges, hu, self._carried(transform, sight), guides
         )
         seen, bones = sight.shows(points[topology.surface]), topology.bones[topology.surface]
         if not seen.any():

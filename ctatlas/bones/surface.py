@@ -73,32 +73,56 @@ def _to_zero_level(field: Volume, points: Array, normals: Array, reach_mm: float
     return np.where(leaving.any(axis=1), places[np.arange(len(points)), nearest], np.nan)
 
 
-def on_labels(
-    topology: Topology, points: Array, fields: Mapping[int, Volume], angles: Angles
+def probes(topology: Topology, points: Array, normals: Array) -> tuple[Array, Array, Array]:
+    """Places, normals and bones of the surface's vertices, then of its triangles' centres."""
+    corners = np.searchsorted(topology.surface, topology.triangles)
+    facing = normals[corners].sum(axis=1)
+    facing /= np.maximum(np.linalg.norm(facing, axis=1, keepdims=True), 1e-9)
+    return (
+        np.concatenate([points[topology.surface], points[topology.triangles].mean(axis=1)]),
+        np.concatenate([normals, facing]),
+        topology.bones[np.concatenate([topology.surface, topology.triangles[:, 0]])],
+    )
+
+
+def label_gaps(
+    fields: Mapping[int, Volume],
+    places: Array,
+    normals: Array,
+    bones: Array,
+    reaches_mm: Mapping[int, float],
 ) -> Array:
-    """The mesh with each bone's surface on the zero level of its `smooth_field`, if it has one.
+    """How far outwards each probe's bone ends; NaN if it has no field, or not within reach."""
+    gaps = np.full(len(places), np.nan)
+    for value, field in fields.items():
+        own = bones == value
+        gaps[own] = _to_zero_level(field, places[own], normals[own], reaches_mm[value])
+    return gaps
+
+
+def gaps_at_vertices(topology: Topology, gaps: Array) -> Array:
+    """The mean of the gaps that the `probes` around each surface vertex found.
 
     Triangles' centres count more than their corners, or chords would cut every curve short.
     """
-    edge_mm, owners = topology.edge_mm(points), topology.bones[topology.triangles[:, 0]]
-    owners = np.concatenate([topology.bones[topology.surface], owners])
     corners = len(topology.surface)
+    votes = np.column_stack([np.nan_to_num(gaps), np.isfinite(gaps)])
+    total, count = (2.5 * votes[:corners] + topology.summed_at_vertices(votes[corners:])).T
+    return np.asarray(total / np.maximum(count, 1))
+
+
+def on_labels(
+    topology: Topology, points: Array, fields: Mapping[int, Volume], angles: Angles
+) -> Array:
+    """The mesh with each bone's surface on the zero level of its `smooth_field`, if it has one."""
+    edge_mm = topology.edge_mm(points)
     for reach in (1.2, 0.8, 0.5, 0.4):
-        vectors = topology.face_vectors(points)
-        facing = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-        places = np.concatenate([points[topology.surface], points[topology.triangles].mean(axis=1)])
-        normals, gaps = (
-            np.concatenate([topology.normals(points), facing]),
-            np.full(len(places), np.nan),
+        normals = topology.normals(points)
+        reaches = {v: reach * max(edge_mm, f.grid.spacing_mm.max()) for v, f in fields.items()}
+        gaps = label_gaps(fields, *probes(topology, points, normals), reaches)
+        points = pushed(
+            topology, points, normals * gaps_at_vertices(topology, gaps)[:, None], angles
         )
-        for value, field in fields.items():
-            own = owners == value
-            reach_mm = reach * max(edge_mm, field.grid.spacing_mm.max())
-            gaps[own] = _to_zero_level(field, places[own], normals[own], reach_mm)
-        votes = np.column_stack([np.nan_to_num(gaps), np.isfinite(gaps)])
-        total, count = (2.5 * votes[:corners] + topology.summed_at_vertices(votes[corners:])).T
-        shifts = normals[:corners] * (total / np.maximum(count, 1))[:, None]
-        points = pushed(topology, points, shifts, angles)
     return points
 
 

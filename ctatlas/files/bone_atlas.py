@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 
 from ctatlas.files.archive import Reader, Writer, reading_archive, writing_archive
-from ctatlas.model.bone_atlas import PROFILE_REACH, BoneAtlas, Change, Iteration, Usual
+from ctatlas.model.bone_atlas import (
+    BOUNDARY_LAYERS,
+    PROFILE_REACH,
+    BoneAtlas,
+    Change,
+    Iteration,
+    Usual,
+)
 from ctatlas.model.densities import DensityModel, JointModel
 from ctatlas.model.grid import Array
 from ctatlas.model.mesh import Anchors, MeshSets, TetMesh, outer_faces
@@ -67,6 +74,7 @@ def save_bone_atlas(atlas: BoneAtlas, path: str | Path, history: Sequence[Iterat
         "modes": model.modes,
         "density": atlas.density,
         "profiles": atlas.profiles,
+        **{f"boundary/{n}": layer for n, layer in enumerate(atlas.boundary)},
         "anchor_vertices": atlas.anchors.vertices.astype(np.int32),
         "anchor_weights": atlas.anchors.weights,
         "usual": atlas.usual and np.array(astuple(atlas.usual)),
@@ -188,6 +196,7 @@ def load_bone_atlas(path: str | Path) -> BoneAtlas:
             around,
             arrays["profiles"].reshape(surface, 2 * PROFILE_REACH + 1),
             _within(manifest["profile_step_mm"], 0.05, 20),
+            tuple(arrays[f"boundary/{n}"].reshape(s) for n, s in enumerate(BOUNDARY_LAYERS)),
             anchors,
             summary.members,
             _within(manifest["voxel_mm"], 0.001, 50),

@@ -20,6 +20,8 @@ from ctatlas.model.volume import HuRange, Volume
 MODE_KINDS = ("shape", "density", "joint")
 #: A profile reaches this many steps to either side of the surface.
 PROFILE_REACH = 10
+#: The shapes of the layers of `BoneAtlas.boundary`, whose last rows are their biases.
+BOUNDARY_LAYERS = ((29, 64), (65, 32), (33, 1))
 
 _FAT_HU = -100
 
@@ -60,6 +62,8 @@ class BoneAtlas:
     #: Mean HU along each surface vertex's normal, [vertex, step].
     profiles: Array
     profile_step_mm: float
+    #: The layers of the network that finds the surface near the edge.
+    boundary: tuple[Array, ...]
     anchors: Anchors
     members: int
     #: The side of a cube as large as a voxel of the template's scan.

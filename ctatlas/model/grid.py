@@ -130,7 +130,7 @@ class Grid:
         size = tuple(int(part.stop - part.start) for part in window[::-1])
         return Grid(size, affine_matrix(self.axes_mm, start))
 
-    def rescaled(self, spacing_mm: float, size: ArrayLike | None = None) -> Grid:
+    def rescaled(self, spacing_mm: float | Array, size: ArrayLike | None = None) -> Grid:
         """A grid with the same centre and directions; by default, with the same extent too."""
         counts = np.rint(self.extent_mm / spacing_mm + 1e-3) if size is None else np.asarray(size)
         counts = np.maximum(counts, 2).astype(int)

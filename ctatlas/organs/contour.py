@@ -6,9 +6,9 @@ import numpy as np
 from scipy import ndimage
 
 from ctatlas.imaging.masks import pasted
+from ctatlas.imaging.network import sigmoid
 from ctatlas.model.grid import Array
 from ctatlas.model.volume import Volume
-from ctatlas.organs.network import sigmoid
 from ctatlas.organs.prior import Prior
 
 #: Log odds are kept within this, so that they interpolate well.

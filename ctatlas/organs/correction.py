@@ -8,6 +8,7 @@ import numpy as np
 
 from ctatlas.imaging.filters import blur
 from ctatlas.imaging.masks import corners_of, pasted, window_of
+from ctatlas.imaging.network import predict
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.atlas import OrganAtlas
 from ctatlas.model.errors import InputError
@@ -16,7 +17,6 @@ from ctatlas.model.volume import Volume
 from ctatlas.organs.bayes import classify
 from ctatlas.organs.contour import SURE, certainty, contoured
 from ctatlas.organs.features import Evidence, voxel_features
-from ctatlas.organs.network import predict
 from ctatlas.organs.prior import Prior
 
 #: The prior's say in the result. It steadies the network on scans unlike any member.

@@ -16,11 +16,11 @@ import numpy as np
 
 from ctatlas.imaging.filters import blur
 from ctatlas.imaging.geodesic import geodesic_distance
+from ctatlas.imaging.network import sigmoid
 from ctatlas.imaging.pooling import pooled
 from ctatlas.imaging.resample import sample
 from ctatlas.model.grid import Array, Grid
 from ctatlas.model.volume import SOFT_TISSUE_HU, Volume
-from ctatlas.organs.network import sigmoid
 from ctatlas.organs.prior import Prior
 from ctatlas.organs.tissue import Gaussian, Histogram, core
 

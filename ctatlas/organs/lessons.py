@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ctatlas.imaging.filters import blur_vectors
+from ctatlas.imaging.network import sigmoid
 from ctatlas.imaging.resample import resample
 from ctatlas.model.atlas import WHOLE, Member
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import SOFT_TISSUE_HU, Volume
-from ctatlas.organs.network import sigmoid
 from ctatlas.organs.prior import Prior, fuse
 from ctatlas.organs.voting import MARGIN_MM, Ballot
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ctatlas.imaging.algebra import serial_algebra
 from ctatlas.imaging.masks import regridded, window_of, winners
+from ctatlas.imaging.network import sigmoid
 from ctatlas.imaging.resample import map_points
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.atlas import OrganAtlas
@@ -21,7 +22,6 @@ from ctatlas.organs.atlas_space import carried_to, in_atlas_space
 from ctatlas.organs.contour import SURE, contoured
 from ctatlas.organs.correction import decide
 from ctatlas.organs.locate import OTHER_REGION, Target, locate
-from ctatlas.organs.network import sigmoid
 from ctatlas.organs.prior import PRIORS
 from ctatlas.organs.signs import read_signs
 from ctatlas.organs.verdicts import NOT_FOUND, OUT_OF_VIEW, Judge, is_cut

@@ -10,6 +10,7 @@ import numpy as np
 
 from ctatlas.files.checkpoints import NO_CHECKPOINTS, Checkpoints
 from ctatlas.imaging.masks import pasted
+from ctatlas.imaging.network import train
 from ctatlas.jobs.progress import SILENT, Progress
 from ctatlas.model.atlas import WHOLE, Member, OrganAtlas, Signs
 from ctatlas.model.grid import Array
@@ -20,7 +21,6 @@ from ctatlas.organs.correction import decide, gather_evidence
 from ctatlas.organs.features import voxel_features
 from ctatlas.organs.lessons import LESSONS, lessons
 from ctatlas.organs.locate import Target
-from ctatlas.organs.network import train
 from ctatlas.organs.prior import Prior, from_population, fuse
 from ctatlas.organs.signs import read_signs, usual_signs
 from ctatlas.organs.template import probability_maps
@@ -33,6 +33,7 @@ _MOST_CLASSMATES = 50
 _VOXELS_PER_LESSON = 6000
 _MOST_VOXELS = 3_000_000
 _STEPS_PER_STRUCTURE = 1500
+_INPUT_NOISE = 0.22
 
 
 def _pupils(members: Sequence[Member]) -> list[Member]:
@@ -151,7 +152,7 @@ def trained(
         pairs = (pair for of_pupil in homework for pair in of_pupil.examples)
         features, truth = map(np.concatenate, zip(*pairs, strict=True))
         steps = _STEPS_PER_STRUCTURE * int(np.clip(len(atlas.structures), 2, 30))
-        atlas = replace(atlas, corrector=train(features, truth, steps, learning))
+        atlas = replace(atlas, corrector=train(features, truth, steps, _INPUT_NOISE, learning))
     signs = judging.map(lambda pair: _signs(atlas, *pair), done, "Learning what is usual")
     norms = {
         s.name: usual_signs([of[s.name] for of in signs if s.name in of]) for s in atlas.structures

@@ -17,8 +17,6 @@ _HIDDEN = (64, 32)
 _BATCH = 512
 _LEARNING_RATE = 4e-3
 _WEIGHT_DECAY = 0.1
-#: Noise on the inputs, in their standard deviations, keeps it from learning single subjects.
-_INPUT_NOISE = 0.22
 _CHUNK = 4096
 
 
@@ -55,8 +53,13 @@ def _gradients(layers: Sequence[Array], inputs: Array, targets: Array) -> list[A
     return gradients[::-1]
 
 
-def train(features: Array, targets: Array, steps: int, progress: Progress) -> tuple[Array, ...]:
-    """Layers that predict targets between 0 and 1 from rows of features."""
+def train(
+    features: Array, targets: Array, steps: int, input_noise: float, progress: Progress
+) -> tuple[Array, ...]:
+    """Layers that predict targets between 0 and 1 from rows of features.
+
+    Noise on the inputs, in their standard deviations, keeps it from learning single subjects.
+    """
     random = np.random.default_rng(0)
     # Features are of order one; the floor keeps one that barely varies here from being blown up.
     some = features[:: len(features) // 100_000 + 1].astype(np.float32)
@@ -66,8 +69,8 @@ def train(features: Array, targets: Array, steps: int, progress: Progress) -> tu
         for n, m in pairwise((features.shape[1], *_HIDDEN, 1))
     ]
     moments = [(np.zeros_like(layer), np.zeros_like(layer)) for layer in layers]
-    noise = _INPUT_NOISE * random.standard_normal((16 * _BATCH, features.shape[1]), np.float32)
-    for step in progress.over(range(steps), steps, "Learning the correction"):
+    noise = input_noise * random.standard_normal((16 * _BATCH, features.shape[1]), np.float32)
+    for step in progress.over(range(steps), steps, "Learning"):
         rows, at = random.integers(len(features), size=_BATCH), random.integers(15 * _BATCH)
         inputs = (features[rows] - mean) / spread + noise[at : at + _BATCH]
         gradients = _gradients(layers, inputs, targets[rows])
