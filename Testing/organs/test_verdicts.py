@@ -51,6 +51,20 @@ def test_a_fatty_liver_and_organs_without_contrast_are_found(atlas, names, hu):
     assert min(overlaps) > 0.8
 
 
+def test_a_spleen_far_larger_than_any_members_is_followed_and_marked(atlas):
+    scan, spleen = phantom(0).scan, inside("spleen")
+    points = scan.grid.points_lps()
+    centre = points[spleen].mean(axis=0) - np.array([4, 42, 50])
+    radii = np.linalg.norm((points - centre) / [26, 55, 85], axis=-1)
+    large = spleen | (radii < 1)
+    hu = changed((radii < 1.2) & ~large, -95).array
+    hu[large] = changed(large, np.median(scan.array[spleen])).array[large]
+    labels, verdicts = results(atlas, ctatlas.Volume(hu, scan.grid))
+    assert large.sum() > 2.5 * spleen.sum()
+    assert dice(labels == VALUES["spleen"], large) > 0.92
+    assert verdicts["spleen"].state == "review"
+
+
 def test_a_narrow_circle_of_reconstruction_cuts_the_liver(atlas):
     points = phantom(0).scan.grid.points_lps()
     x = points[inside("liver")][:, 0]

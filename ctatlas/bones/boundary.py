@@ -74,7 +74,8 @@ def learn_boundary(
         # Another scanner and another person: denser or lighter bone, and more noise.
         shown, limits = _coarse(scan.upright(), step_mm, factors), common_range(hu, window)
         values = shown.array.astype(np.float32)
-        values += np.maximum(values - 50, 0) * random.uniform(-0.3, 0.3) * (hu[1] == FULL_HU[1])
+        gains = 0.3 * np.sin(np.linspace(0, 12, len(values)) + random.uniform(0, 7))
+        values += np.maximum(values - 50, 0) * gains[:, None, None] * (hu[1] == FULL_HU[1])
         values += random.standard_normal(values.shape, np.float32) * random.uniform(0, 25)
         some = random.integers(len(places), size=_PROBES_PER_LESSON)
         at = places[some] + normals[some] * random.normal(0, 1.2 * step_mm, (len(some), 1))
@@ -95,17 +96,17 @@ def on_boundary(
     hu: HuRange,
     topology: Topology,
     points: Array,
-    among: Array,
+    trust: Array,
     step_mm: float,
     angles: Angles,
 ) -> Array:
-    """The mesh with the surface vertices `among` moved to where the template's labels would be."""
+    """The mesh with each surface vertex moved, by its `trust`, to where the labels would end."""
     scan, pooling = _coarse(scan, step_mm), fineness(topology, points, step_mm) - 1
     for _ in range(_ROUNDS):
         outwards = smooth_normals(topology, points, step_mm)
         places, normals, _ = probes(topology, points, outwards)
         shares = sigmoid(predict(layers, list(_features(scan, hu, step_mm, places, normals))))
         gaps = gaps_at_vertices(topology, (2 * shares - 1) * _REACH * step_mm)
-        shifts = topology.smoothed(outwards * (gaps * among)[:, None], pooling)
+        shifts = topology.smoothed(outwards * (gaps * trust)[:, None], pooling)
         points = pushed(topology, points, shifts, angles)
     return points

@@ -26,6 +26,8 @@ _UNSURE_VOXELS = 10
 _SUSPECT_PEAKS, _SUSPECT_FOOT = (0.6, 0.85), 0.42
 #: Bowel against a bone weakens the true edge, so the plainer shape may agree this much less.
 _TOLERATED_LOSS = 0.3
+#: From this agreement to that, an edge grows like those from which the boundary was learned.
+_FAMILIAR = (0.3, 0.6)
 
 
 def with_hidden_predicted(
@@ -65,8 +67,11 @@ class Finisher:
             regions = topology.regions(doubt > _SUSPECT_FOOT)
             points = self._without_bumps(points, np.isin(regions, regions[doubt > peak]))
         scan, step_mm = self.edges.scan, self.edges.step_mm
+        trust = free * np.interp(
+            topology.smoothed(self.edges.agreement(points), 1), _FAMILIAR, (0, 1)
+        )
         return on_boundary(
-            self.atlas.boundary, scan, self.hu, topology, points, free, step_mm, FITTING_ANGLES
+            self.atlas.boundary, scan, self.hu, topology, points, trust, step_mm, FITTING_ANGLES
         )
 
     def _without_bumps(self, points: Array, suspect: Array) -> Array:

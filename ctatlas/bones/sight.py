@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from ctatlas.imaging.body import padding
 from ctatlas.imaging.masks import regridded, window_of
 from ctatlas.imaging.resample import resample, sample
 from ctatlas.model.grid import Array, Grid
@@ -15,24 +16,19 @@ from ctatlas.model.transform import Transform
 from ctatlas.model.volume import Volume
 from ctatlas.registration.fields import invert
 
-_BLANK_HU, _BONE_HU = -1000, 200
+_BONE_HU = 200
 #: Bone never borders on empty space over this area, unless the reconstruction ends there.
 _LEAST_CUT_MM2 = 60.0
 
 
 def _blank(scan: Volume, spacing_mm: float) -> Volume | None:
-    """The padding outside the reconstructed circle and in empty slices, if it cuts any bone.
-
-    What a planning system blanks differs from slice to slice, and does not count: it keeps the
-    contoured bones whole, so their edge against the blank is a true one.
-    """
+    """The scan's padding, if it cuts any bone."""
     steps = np.maximum(spacing_mm // scan.grid.spacing_mm, 1).astype(int)
     array = scan.array[:: steps[2], :: steps[1], :: steps[0]]
-    empty = array <= _BLANK_HU
-    blank = np.asarray(empty.all(axis=0) | empty.all(axis=(1, 2), keepdims=True))
+    grid = Grid(array.shape[::-1], scan.grid.index_to_lps @ np.diag([*steps, 1]))
+    blank = padding(Volume(array, grid))
     if not blank.any():
         return None
-    grid = Grid(array.shape[::-1], scan.grid.index_to_lps @ np.diag([*steps, 1]))
     cut = np.count_nonzero(ndimage.maximum_filter(blank, 3) & (array > _BONE_HU))
     return Volume(blank, grid) if cut * (1000 * grid.voxel_ml) ** (2 / 3) > _LEAST_CUT_MM2 else None
 

@@ -75,8 +75,7 @@ def _to_zero_level(field: Volume, points: Array, normals: Array, reach_mm: float
 
 def probes(topology: Topology, points: Array, normals: Array) -> tuple[Array, Array, Array]:
     """Places, normals and bones of the surface's vertices, then of its triangles' centres."""
-    corners = np.searchsorted(topology.surface, topology.triangles)
-    facing = normals[corners].sum(axis=1)
+    facing = topology.face_vectors(points)
     facing /= np.maximum(np.linalg.norm(facing, axis=1, keepdims=True), 1e-9)
     return (
         np.concatenate([points[topology.surface], points[topology.triangles].mean(axis=1)]),

@@ -5,14 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from ctatlas.imaging.filters import isotropic
-from ctatlas.model.grid import Array
+from ctatlas.model.grid import Array, Window
 from ctatlas.model.volume import HuRange, Volume
 
+BLANK_HU = -1000
 #: A plane with less matter than this is empty.
 _LEAST_AREA_MM2 = 400.0
 _MARGIN_MM = 12.0
-#: No body's cross-section shrinks by this much, and to under a third, within so short a way.
-_CLIFF_MM2, _CLIFF_MM = 6000.0, 6.0
+#: No body's cross-section shrinks by this much, and to under half, within so short a way.
+_CLIFF_MM2, _CLIFF_MM = 5000.0, 6.0
 
 
 def _matter(volume: Volume) -> Array:
@@ -52,8 +53,23 @@ def unblanked(image: Volume) -> Volume:
     reach, ends = max(round(_CLIFF_MM / thickness), 1), []
     for inward in (areas, areas[::-1]):
         outer, inner = np.maximum.accumulate(inward)[:-reach], inward[reach:]
-        cliffs = np.flatnonzero((inner - outer > _CLIFF_MM2) & (inner > 3 * outer))
+        cliffs = np.flatnonzero((inner - outer > _CLIFF_MM2) & (inner > 2 * outer))
         ends.append(int(cliffs[-1]) + 2 if len(cliffs) else 0)
     if not any(ends) or len(areas) - sum(ends) < 4:
         return image
     return image.slices(slice(ends[0], len(areas) - ends[1]))
+
+
+def padding(scan: Volume, window: Window = (slice(None),) * 3) -> Array:
+    """Where in a window of the scan nothing was reconstructed: empty slices, and around the circle.
+
+    What a planning system blanks differs from slice to slice, and does not count: it keeps the
+    contoured structures whole, so their edge against the blank is a true one.
+    """
+    axial = 2 - int(np.abs(scan.grid.axes_mm[2] / scan.grid.spacing_mm).argmax())
+
+    def blank_along(*axes: int) -> Array:
+        through = tuple(slice(None) if n in axes else part for n, part in enumerate(window))
+        return np.asarray(scan.array[through].max(axis=axes, keepdims=True) <= BLANK_HU)
+
+    return np.asarray(blank_along(axial) | blank_along(*{0, 1, 2} - {axial}))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from ctatlas.imaging.body import BLANK_HU, padding
 from ctatlas.imaging.masks import window_of
 from ctatlas.model.atlas import Signs
 from ctatlas.model.verdict import ABSENT, CUT, GOOD, REVIEW, Verdict
@@ -18,6 +19,8 @@ from ctatlas.organs.signs import doubt, oddities, twin_of
 _MOST_DOUBT = 0.9
 #: Below this accord a result is doubtful even if the atlas's members do no better.
 _LEAST_ACCORD = 0.35
+#: So many times the usual volume is beyond what the members have taught, however clear it looks.
+_OUTSIZE = 2.5
 #: A solid organ's place holds less fat and gas than the first, and once it is gone so much more.
 _SOLID_FAT, _GONE_FAT = 0.2, 0.25
 #: A structure that is usually this certain is gone if only so much of it is found; or nearly all,
@@ -25,7 +28,6 @@ _SOLID_FAT, _GONE_FAT = 0.2, 0.25
 _RELIABLE, _GONE_FILL, _IMPOSTOR_FILL = 0.89, 0.5, 0.9
 _GONE_CERTAINTY = 0.1
 _ASYMMETRY_HU = 10.0
-_BLANK_HU = -1000
 _LEAST_CONTACT_MM2 = 100.0
 
 NOT_FOUND = Verdict(ABSENT, "it was not found in its place; check that it is really gone")
@@ -45,12 +47,10 @@ def is_cut(found: Volume, scan: Volume) -> bool:
     """Whether a mask on a crop of the scan reaches its edge, or padding where nothing was seen."""
     if _touches(found, scan, at_its_edge=True):
         return True
-    hu = scan.array[window_of(found, scan.grid)]
-    if (least := hu.min()) > _BLANK_HU:
+    window = window_of(found, scan.grid)
+    if scan.array[window].min() > BLANK_HU:
         return False
-    # Gas is noisy, but padding has one value.
-    blank = ndimage.minimum_filter(hu == least, (1, 3, 3))
-    contact = np.count_nonzero(ndimage.maximum_filter(blank, (3, 5, 5)) & found.array)
+    contact = np.count_nonzero(ndimage.maximum_filter(padding(scan, window), 3) & found.array)
     return bool(contact * (1000 * scan.grid.voxel_ml) ** (2 / 3) > _LEAST_CONTACT_MM2)
 
 
@@ -85,8 +85,13 @@ class Judge:
     def verdict(self, name: str, odds: Volume, image: Volume, *, cut: bool) -> Verdict:
         """On a structure that was found, with its odds on a crop of the image that was searched."""
         signs, reasons = self.signs[name], []
-        if self._doubt(name, whole=not cut) > _MOST_DOUBT or signs.accord < _LEAST_ACCORD:
-            odd = oddities(signs, self.norms[name], whole=not cut)
+        outsize = signs.volume_ml > _OUTSIZE * self.norms[name].volume_ml
+        if (
+            self._doubt(name, whole=not cut) > _MOST_DOUBT
+            or signs.accord < _LEAST_ACCORD
+            or outsize
+        ):
+            odd = oddities(signs, self.norms[name], whole=outsize or not cut)
             first, second, *_ = sorted(odd, key=lambda reason: -odd[reason])
             reasons = [first, second] if odd[second] > 1 else [first]
         if self.is_absent(name):
