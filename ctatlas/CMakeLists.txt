@@ -78,6 +78,7 @@ set(scripts
   files/privacy.py
   files/results.py
   files/scans.py
+  files/sitk.py
   files/solvers.py
   files/tables.py
   files/transforms.py

@@ -24,10 +24,10 @@ application.start(home, cache)
 sys.path[:0] = map(str, folders)
 names = ("AbdominalAtlas", "TetraMeshAtlas")
 modules = [__import__(name) for name in names]
-assert "SimpleITK" not in sys.modules, "loading the modules must not slow Slicer's start"
 print(sys.modules["ctatlas"].__file__)
 for name in names:
     assert application.open_module(name).panel.ui.sampleButton.enabled
+assert "SimpleITK" not in sys.modules, "it must slow neither Slicer's start nor a panel's"
 """
 SELF_TESTS = """
 from ctatlas.scene import samples

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import SimpleITK as sitk
 
+from ctatlas.files import sitk
 from ctatlas.files.atomic import replacing
 from ctatlas.files.limits import check_size
 from ctatlas.files.nifti import Nifti, fits_qform, no_orientation, write_nifti

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import SimpleITK as sitk
 
+from ctatlas.files import sitk
 from ctatlas.files.packing import unpacked
 from ctatlas.model.errors import InputError
 from ctatlas.model.grid import Array, Grid, affine_matrix, nearest_rotation

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
-import SimpleITK as sitk
 
+from ctatlas.files import sitk
 from ctatlas.files.atomic import check_ending, replacing
 from ctatlas.files.images import itk_name, to_image
 from ctatlas.model.grid import Grid

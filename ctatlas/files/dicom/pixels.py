@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import SimpleITK as sitk
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels.decoders.base import get_decoder
 from pydicom.pixels.utils import iter_pixels
 
+from ctatlas.files import sitk
 from ctatlas.files.dicom.headers import parsing, read_dataset
 from ctatlas.files.dicom.stacks import Stack
 from ctatlas.files.images import itk_name
