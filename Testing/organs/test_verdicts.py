@@ -7,6 +7,8 @@ from scipy.ndimage import binary_dilation
 
 import ctatlas
 from ctatlas.model.atlas import Signs
+from ctatlas.organs.correction import gather_evidence, outgrown
+from ctatlas.organs.prior import Prior
 from ctatlas.organs.verdicts import Judge
 
 
@@ -49,6 +51,22 @@ def test_a_fatty_liver_and_organs_without_contrast_are_found(atlas, names, hu):
     overlaps = [dice(labels == VALUES[name], inside(name)) for name in names]
     assert np.mean(overlaps) > 0.88
     assert min(overlaps) > 0.8
+
+
+@pytest.mark.parametrize(("hu", "followed"), [(110, True), (45, False), (-800, True)])
+def test_only_tissue_unlike_muscle_is_followed_beyond_its_prior(hu, followed):
+    grid = ctatlas.Grid((60, 40, 40), np.eye(4))
+    image = ctatlas.Volume(np.full(grid.shape, hu, np.float32), grid)
+    box = image.cropped((slice(0, 40), slice(0, 40), slice(0, 35))).grid
+    expected, odds = np.zeros(box.shape, np.float32), np.full(box.shape, -6, np.float32)
+    expected[10:30, 10:30, 5:20], odds[10:30, 10:30, 5:30] = 1, 6
+    prior = Prior(ctatlas.Volume(expected, box), expected)
+    evidence = gather_evidence(image, {"organ": prior}, {"organ": prior.probability}, "organ")
+    larger = outgrown(image, evidence, ctatlas.Volume(odds, box))
+    assert bool(larger) == followed
+    assert (
+        not larger or larger.probability.array[20, 20, 27:].round().tolist() == [1] * 3 + [0] * 12
+    )
 
 
 def test_a_spleen_far_larger_than_any_members_is_followed_and_marked(atlas):

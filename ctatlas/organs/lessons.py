@@ -23,7 +23,6 @@ LESSONS = (
     (4, False, False),
     (2, True, False),
     (None, False, True),
-    (5, True, True),
 )
 #: How far a member's own labels are pushed about, to stand in for voters that it lacks.
 _PUSH_MM = 3.0
