@@ -18,16 +18,15 @@ from ctatlas.organs.bayes import classify
 from ctatlas.organs.contour import SURE, certainty, contoured
 from ctatlas.organs.features import Evidence, voxel_features
 from ctatlas.organs.prior import Prior
+from ctatlas.organs.tissue import like_muscle
 
 #: The prior's say in the result. It steadies the network on scans unlike any member.
 _PRIOR_SHARE = 0.15
 _SMOOTHING_VOXELS = 0.5
 #: A result has outgrown its prior if this share of it lies where the prior is lower than that.
 _OUTGROWN_SHARE, _UNEXPECTED = 0.01, 0.1
-#: A result that is less certain than this would grow into its neighbours.
+#: A result that is less certain than this, or like muscle, would grow into its neighbours.
 _CLEAR = 0.88
-#: So would one in this range: without contrast, organs, heart and muscle meet with no edge.
-_MUSCLE_HU = (0, 75)
 _MOST_STEPS = 12
 _ROOM_VOXELS = 12
 
@@ -81,8 +80,8 @@ def outgrown(image: Volume, evidence: Evidence, log_odds: Volume) -> Prior | Non
         return None
     prior, grid = evidence.prior, log_odds.grid
     found = Volume(contoured(log_odds, prior).array > 0, grid)
-    like_muscle = _MUSCLE_HU[0] < np.median(evidence.hu[inside]) < _MUSCLE_HU[1]
-    if like_muscle or np.count_nonzero(unexpected & found.array) <= enough:
+    hu = float(np.median(evidence.hu[inside]))
+    if like_muscle(hu) or np.count_nonzero(unexpected & found.array) <= enough:
         return None
     reach = (found.trimmed() or found).bordered(_ROOM_VOXELS)
     box = image.around(corners_of([reach, found])).grid

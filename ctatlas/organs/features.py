@@ -22,7 +22,7 @@ from ctatlas.imaging.resample import sample
 from ctatlas.model.grid import Array, Grid
 from ctatlas.model.volume import SOFT_TISSUE_HU, Volume
 from ctatlas.organs.prior import Prior
-from ctatlas.organs.tissue import Gaussian, Histogram, core
+from ctatlas.organs.tissue import Gaussian, Histogram, core, like_muscle
 
 _PROFILE_VOXELS = (-5, -2.5, -1, 1, 2.5, 5)
 
@@ -103,6 +103,7 @@ def _tissue_features(evidence: Evidence, tissue: _Tissue, at: Array) -> Iterator
         tissue.model.log_density(tissue.smooth) - rest.log_density(tissue.smooth), -4, 4
     )
     yield ratio.take(at) / 3
+    yield np.full(len(at), like_muscle(tissue.model.mean), np.float32)
     for sigma in (1, 2, 4):
         yield blur(tissue.likeness, sigma).take(at)
     posterior = sigmoid(ratio + np.log((evidence.spread[1] + 0.01) / (1.01 - evidence.spread[1])))

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ctatlas.imaging.filters import blur_vectors
+from ctatlas.imaging.masks import window_of
 from ctatlas.imaging.network import sigmoid
 from ctatlas.imaging.resample import resample
 from ctatlas.model.atlas import WHOLE, Member
 from ctatlas.model.transform import Transform
 from ctatlas.model.volume import SOFT_TISSUE_HU, Volume
 from ctatlas.organs.prior import Prior, fuse
+from ctatlas.organs.tissue import like_muscle
 from ctatlas.organs.voting import MARGIN_MM, Ballot
 
 #: A member is shown once with each: the most voters, whether its contrast is altered, and whether
@@ -23,6 +25,7 @@ LESSONS = (
     (4, False, False),
     (2, True, False),
     (None, False, True),
+    (5, True, True),
 )
 #: How far a member's own labels are pushed about, to stand in for voters that it lacks.
 _PUSH_MM = 3.0
@@ -52,10 +55,14 @@ def _pushed(member: Member, name: str, random: np.random.Generator) -> Prior:
     return Prior(Volume(pushed, box), pushed)
 
 
-def _shortened(prior: Prior, random: np.random.Generator) -> Prior:
-    """Nearly without what lies beyond a random plane, as if the voters' organs were too small."""
+def _shortened(image: Volume, prior: Prior, random: np.random.Generator) -> Prior:
+    """Nearly without what lies beyond a random plane, as if the voters' organs were too small.
+
+    Only where the rest can be told from its neighbours, or this would teach leaks.
+    """
     grid, inside = prior.probability.grid, prior.probability.array > 0.5
-    if not inside.any():
+    hu = image.array[window_of(prior.probability, image.grid)][inside]
+    if not len(hu) or like_muscle(float(np.median(hu))):
         return prior
     normal = random.standard_normal(3)
     normal /= np.linalg.norm(normal)
@@ -86,6 +93,7 @@ def lessons(
                 priors[name] = _pushed(member, name, random)
             elif voters and voters < len(ballot.votes):
                 priors[name] = fuse(ballot, random.permutation(len(ballot.votes))[:voters])
+        shown = with_other_contrast(image, random) if altered else image
         if short:
-            priors = {name: _shortened(prior, random) for name, prior in priors.items()}
-        yield with_other_contrast(image, random) if altered else image, priors
+            priors = {name: _shortened(shown, prior, random) for name, prior in priors.items()}
+        yield shown, priors

@@ -16,6 +16,11 @@ _QUARTILES_APART = 1.35
 _BINS = 256
 
 
+def like_muscle(hu: float) -> bool:
+    """Without contrast, organs, heart and muscle all lie in this range, and meet with no edge."""
+    return 0 < hu < 75
+
+
 def core(prior: Array, threshold: float) -> Array:
     """The voxels that surely belong to a structure: those at the threshold, or else the surest."""
     count = max(int(_LEAST_CORE_SHARE * prior.sum()), 1)
