@@ -96,3 +96,10 @@ def test_a_small_organ_that_is_plain_to_see_is_not_absent():
     small = replace(usual, certainty=0.89, volume_ml=75, fill=0.45, fat=0.45)
     for signs, absent in ((small, False), (replace(small, certainty=0.6), True)):
         assert Judge({"spleen": signs}, {"spleen": usual}).is_absent("spleen") == absent
+
+
+def test_a_faint_fatty_organ_is_absent_only_if_hardly_anything_is_found():
+    usual = Signs(0.75, 0.6, 80, 0.8, spread_hu=16, asymmetry_hu=0, fat=0.05)
+    for certainty, absent in ((0.55, False), (0.2, True)):
+        signs = replace(usual, certainty=certainty, volume_ml=25, fill=0.4, fat=0.4)
+        assert Judge({"pancreas": signs}, {"pancreas": usual}).is_absent("pancreas") == absent

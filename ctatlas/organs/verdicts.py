@@ -74,13 +74,17 @@ class Judge:
         """Whether other tissue has taken the structure's place, where no contour is right."""
         signs, usual = self.signs[name], self.norms[name]
         # A small organ also leaves fat in its expected place, but what is there is plain to see.
-        if signs.certainty > usual.certainty - _GONE_CERTAINTY:
+        # One that is uncertain at the best of times, and may be fatty itself, must lose far more.
+        reliable = usual.certainty > _RELIABLE
+        if signs.certainty > usual.certainty - (
+            _GONE_CERTAINTY if reliable else usual.certainty / 2
+        ):
             return False
         if usual.fat < _SOLID_FAT and signs.fat > usual.fat + _GONE_FAT:
             return True
         impostor = self._unlike_its_twin(name) and self._doubt(name) > _MOST_DOUBT
         least = _IMPOSTOR_FILL if impostor else _GONE_FILL
-        return usual.certainty > _RELIABLE and signs.fill < least * usual.fill
+        return reliable and signs.fill < least * usual.fill
 
     def verdict(self, name: str, odds: Volume, image: Volume, *, cut: bool) -> Verdict:
         """On a structure that was found, with its odds on a crop of the image that was searched."""
