@@ -68,7 +68,9 @@ def main():
                 found = scored(done, cohort.structures, out)
                 print(f"  {len(last) - len(done)} refused, and not scored")
                 print(f"  with --jobs 2, {seconds / len(last):.1f} s a scan")
-                print("  Dice", {s.name: round(m.dice, 3) for s, m in found.means().items()})
+                for structure, mean in found.means().items():
+                    rates = f"{mean.false_positive_rate:.5f}, {mean.false_negative_rate:.3f}"
+                    print(f"  {structure.name}: Dice {mean.dice:.3f}; false rates {rates}")
                 print("  flagged {} of {} poor, {} of {} others".format(*found.flag_counts()))
                 cut = sum(v.state == "cut" for c in found.cases for v in c.verdicts.values())
                 print(f"  {cut} more are cut", flush=True)
