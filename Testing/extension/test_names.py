@@ -171,8 +171,12 @@ def test_every_option_of_the_command_is_passed_by_the_scene():
     otherwise = {("info",), ("demo",), ("check",)}
     lacking = []
     for words, options in commands(_parser()):
-        start = "command(" + ", ".join(map(repr, words))
-        text = "\n".join(function for function in functions if start in function)
+        starts = ["command(" + ", ".join(map(repr, words))]
+        # Some verbs go through one helper, which passes on its callers' options.
+        study = f"_study({words[-1]!r}"
+        if words[0] == "organs" and any(study in function for function in functions):
+            starts += [study, "command('organs', verb"]
+        text = "\n".join(f for f in functions if any(start in f for start in starts))
         for option in () if words in otherwise else options:
             name = option.removeprefix("--").replace("-", "_")
             in_settings = name in declared | {"method"} and "settings=" in text
