@@ -110,6 +110,16 @@ def test_only_pieces_that_the_voters_expect_are_kept():
     assert np.flatnonzero(without_strays(odds, agreement) > 0).tolist() == [*range(8), 10, 11, 12]
 
 
+@pytest.mark.parametrize("unanimity", [1, 0.4])
+def test_an_organ_in_two_parts_keeps_both_however_little_voters_agree(unanimity):
+    odds = np.repeat(np.float32([3, -3, 3, -3, 3]), 10)
+    agreement = unanimity * np.repeat([1, 0, 0.7, 0, 0.2], 10)
+    assert np.flatnonzero(without_strays(odds, agreement) > 0).tolist() == [
+        *range(10),
+        *range(20, 30),
+    ]
+
+
 def test_the_network_learns_what_no_line_separates():
     points = np.random.default_rng(0).uniform((4, -1), (6, 1), (9000, 2))
     truth = ((points[:, 0] > 5) ^ (points[:, 1] > 0)).astype(np.float32)

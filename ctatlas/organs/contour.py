@@ -17,13 +17,17 @@ _LEAST_DICE = 0.5
 
 
 def without_strays(log_odds: Array, agreement: Array) -> Array:
-    """Drop the pieces that are neither the main one nor expected by most voters."""
+    """Drop the specks, and the pieces that voters expect less than half as much as the main one.
+
+    Voters agree little on any part of a variable organ, so a fixed share would drop its tail.
+    """
     pieces, count = ndimage.label(log_odds > 0)
     if count < 2:
         return log_odds
     inside = pieces > 0
     support = np.bincount(pieces[inside], agreement[inside])
-    kept = support > 0.5 * np.bincount(pieces[inside])
+    expected = support / np.bincount(pieces[inside]).clip(1)
+    kept = expected > 0.5 * expected[support.argmax()]
     kept &= support > 0.01 * support.max()
     kept[0] = kept[support.argmax()] = True
     return np.where(kept[pieces], log_odds, np.float32(-1))
