@@ -4,7 +4,9 @@ from scipy import ndimage
 
 import ctatlas
 from ctatlas.bones.boundary import learn_boundary, on_boundary
+from ctatlas.bones.edges import EdgeModel, profiles_in
 from ctatlas.bones.finish import FITTING_ANGLES
+from ctatlas.bones.sight import Sight
 from ctatlas.bones.surface import smooth_field
 from ctatlas.bones.topology import Topology
 from ctatlas.model.volume import FULL_HU, SOFT_TISSUE_HU
@@ -40,3 +42,17 @@ def test_the_surface_is_found_whatever_the_cortex(learned, radius_mm, cortex_mm,
     points = on_boundary(layers, scan, hu, topology, mesh.points_lps, True, STEP_MM, FITTING_ANGLES)
     radii = np.linalg.norm(points[topology.triangles].mean(axis=1) - GRID.centre_lps, axis=1)
     assert np.abs(radii - radius_mm).mean() < 0.15
+
+
+def test_mean_profiles_of_another_edge_give_way_to_the_labelled_scans(learned):
+    mesh, topology, _ = learned
+    scan, points = ball(20, 2, 800), mesh.points_lps
+    heights = points[topology.surface, 2] - GRID.centre_lps[2]
+    own, denser, crossed = (
+        profiles_in(one, topology, points, STEP_MM)
+        for one in (scan, ball(20, 2, 1000), ball(23, 2, 1000))
+    )
+    mean = np.where(heights[:, None] > 0, crossed, denser)
+    kept = EdgeModel(topology, mean, STEP_MM, scan, Sight(GRID)).anchored(points)
+    assert kept[heights > 12] == pytest.approx(own[heights > 12], abs=1)
+    assert kept[heights < -12] == pytest.approx(denser[heights < -12], abs=1)

@@ -75,6 +75,7 @@ def _averaged(old: BoneAtlas, topology: Topology, members: Sequence[Fitted]) -> 
 def _recentred(atlas: BoneAtlas, topology: Topology, template: Volume, points: Array) -> BoneAtlas:
     near = template.around(points, MARGIN_MM).clipped(atlas.hu)
     edges = EdgeModel(topology, atlas.profiles, atlas.profile_step_mm, near, Sight(near.grid))
+    edges = replace(edges, profiles=edges.anchored(points))
     return replace(atlas, profiles=edges.recentred(points))
 
 

@@ -37,6 +37,8 @@ _CENTRE_STEPS = 2
 _FAINT = 0.7
 #: What moving seven steps costs, in correlation.
 _RELUCTANCE = 0.1
+#: From this correlation with a labelled scan's profile to that, a mean profile comes to be trusted.
+_SAME_EDGE = (0.7, 0.95)
 
 
 def fineness(topology: Topology, points: Array, step_mm: float) -> int:
@@ -136,6 +138,22 @@ class EdgeModel:
             extra = fineness(self.topology, points, self.step_mm) - 1
             points = pushed(self.topology, points, self.topology.smoothed(shifts, extra), angles)
         return points
+
+    def anchored(self, true_points: Array) -> Array:
+        """The profiles, with a labelled scan's own wherever they describe another edge.
+
+        Some fits cross a narrow joint to the next bone's edge. Their profiles enter the mean, which
+        would lead more fits across in each iteration of the bootstrap.
+        """
+        own = profiles_in(self.scan, self.topology, true_points, self.step_mm)
+        first, second = (
+            part - part.mean(axis=1, keepdims=True)
+            for part in (self.topology.smoothed(own, 2), self._expected)
+        )
+        spreads = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1) + 1
+        alike = self._pooled(np.sum(first * second, axis=1) / spreads, true_points, 3)
+        trust = np.interp(alike, _SAME_EDGE, (0, 1))[:, None]
+        return np.asarray(own + trust * (self.profiles - own), np.float32)
 
     def recentred(self, true_points: Array) -> Array:
         """The profiles, shifted so that they find the edge of a labelled scan where it is.
