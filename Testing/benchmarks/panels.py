@@ -83,12 +83,18 @@ def timed(what, action, values):
     print(f"{what:36} median {wall:6.1f} ms (CPU {cpu:6.1f}), worst {worst:6.1f} ms")
 
 
+def once(what, action):
+    made = []
+    timed(what, lambda _: made.append(action()), [0])
+    return made.pop()
+
+
 def timings(atlas, scan):
     from ctatlas.scene.general import load_scan
 
     space = SpaceView()
-    panel = application.open_module("TetraMeshAtlas").panel
-    ui, explore = panel.ui, panel.exploring
+    widget = application.open_module("TetraMeshAtlas")
+    panel, ui, explore = widget.panel, widget.panel.ui, widget.panel.exploring
     panel.use_atlas(atlas)
     print(ui.atlasLabel.text)
     timed("Show the modes", press, [ui.showButton])
@@ -119,6 +125,7 @@ def timings(atlas, scan):
             time.sleep(0.01)
         timed(f"Cancel after {seconds} s", press, [panel.runner.ui.cancelButton])
         settle(panel)
+    widget.cleanup()
 
 
 def large():
@@ -134,11 +141,7 @@ def large():
     from ctatlas.scene import cohort, database, inputs, outputs, scratch, shell, views
     from ctatlas.studies.phantom import STRUCTURES, make_phantom
 
-    def once(what, action):
-        timed(what, lambda _: made.append(action()), [0])
-        return made.pop()
-
-    made, phantom = [], make_phantom(0, (2, 2, 2))
+    phantom = make_phantom(0, (2, 2, 2))
     grid = Grid((512, 512, 1000), np.diag([0.75, 0.6, 0.46, 1]))
     picks = np.ix_(
         *(np.arange(n) * m // n for n, m in zip(grid.shape, phantom.scan.grid.shape, strict=True))
@@ -178,7 +181,7 @@ def large():
 def opening():
     """In a process that has imported only what Slicer's own start does."""
     for name in ("AbdominalAtlas", "TetraMeshAtlas"):
-        timed(f"Open {name}", application.open_module, [name])
+        once(f"Open {name}", lambda name=name: application.open_module(name)).cleanup()
 
 
 def main():
